@@ -13,7 +13,7 @@ from refab_common.text_files import source
 from refab_common.units import MIB
 from refab_devices.images import inspect_image
 from refab_jobfiles import budget
-from refab_jobfiles.described import ReadContext
+from refab_jobfiles.context import ReadContext
 from refab_jobfiles.reading import read_with_node_files
 from refab_jobfiles.traces import detection
 from refab_replay import files as exports

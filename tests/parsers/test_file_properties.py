@@ -14,7 +14,7 @@ from refab_common.contracts.policy import Policy
 from refab_common.contracts.workflows import Node
 from refab_common.errors import BadInput
 from refab_devices.images import inspect_image
-from refab_jobfiles.described import ReadContext
+from refab_jobfiles.context import ReadContext
 from refab_jobfiles.reading import read_with_node_files
 from refab_jobfiles.traces.detection import read_simulated_cluster, read_workload
 from refab_jobfiles.traces.workload import Workload

@@ -11,7 +11,8 @@ from refab_common.contracts.workflows import Limit, Node, NodeFile, Rules, Task
 from refab_common.errors import BadInput
 from refab_common.job_options.value_types import Word
 from refab_common.validation import checked
-from refab_jobfiles.described import Described, ReadContext, SourceLine
+from refab_jobfiles.context import ReadContext, SourceLine
+from refab_jobfiles.described import Described
 from refab_jobfiles.reading import check_node_files
 
 Command = str | Iterable[Word]

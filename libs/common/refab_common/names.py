@@ -50,3 +50,8 @@ def _check_count(count: int) -> None:
         raise BadInput(f"must be at least 1, not {count}")
     if count > LARGEST_COUNT:
         raise BadInput(f"must be at most {LARGEST_COUNT}, not {count}")
+
+
+def literal(path: str) -> str:
+    """Returns the pattern that matches exactly this path, by doubling its braces."""
+    return path.replace("{", "{{").replace("}", "}}")

@@ -12,9 +12,10 @@ from refab_common.text_files.yaml_file import YamlFile
 from refab_jobfiles.budget import Budget
 from refab_jobfiles.condor.dag import KEYWORDS, keyword_of, read_dag
 from refab_jobfiles.condor.submit import read_submit_file
-from refab_jobfiles.described import Described, MissingFile, ReadContext, SourceLine, display_path, errors_at
-from refab_jobfiles.sbatch.options import DIRECTIVE
-from refab_jobfiles.sbatch.script import read_batch_script
+from refab_jobfiles.context import MissingFile, Problems, ReadContext, SourceLine, display_path, errors_at
+from refab_jobfiles.described import Described, validated_spec
+from refab_jobfiles.sbatch.options import DIRECTIVE, read_options
+from refab_jobfiles.sbatch.script import describe_batch_job
 from refab_jobfiles.yaml_job import AUTO_IN_A_NODE, JobKeys, make_task
 from refab_jobfiles.yaml_workflow import is_workflow, read_workflow, variable_filler
 
@@ -55,6 +56,15 @@ def read_file(path: Path, context: ReadContext) -> Described:
         raise file.error(("memory",), AUTO_IN_A_NODE)
     node = Node(name="0", job=make_task(file, keys, context.folder))
     return Described([node], auto_memory=keys.memory == "auto", places={"0": SourceLine(path, 1)})
+
+
+def read_batch_script(path: Path, text: str, context: ReadContext) -> Described:
+    first_line = SourceLine(path, 1)
+    described = Described(places={"0": first_line})
+    job = describe_batch_job(path, text, read_options(path, text, described), context, described)
+    task = Task(spec=validated_spec(first_line, job.fields, job.places), env=job.env, export=job.export)
+    described.nodes = [Node(name="0", job=task)]
+    return described
 
 
 def read_node_file(file: NodeFile, context: ReadContext) -> Described:
@@ -106,7 +116,7 @@ def check_node_files(described: Described, context: ReadContext, has_earlier_ste
             if context.times_read[node.file.path, node.file.line] > MOST_CHECKS_PER_FILE:
                 continue
         place = described.places[node.name]
-        problems = Described()  # It only collects this node's warnings and missing files.
+        problems = Problems()
         if node.job:
             if node.job.spec.after and (described.is_workflow or context.node):
                 raise place.error("a job in a workflow waits for its parents, and can have no other dependency")
@@ -124,7 +134,7 @@ def check_node_files(described: Described, context: ReadContext, has_earlier_ste
             described.take_warnings(problems)
 
 
-def _expect_job_files(task: Task, place: SourceLine, problems: Described) -> None:
+def _expect_job_files(task: Task, place: SourceLine, problems: Problems) -> None:
     """Notes the job's missing inputs and image file. Only a *fixed* path, one without placeholders, can be checked."""
     for one in task.spec.all_inputs:
         if one.is_fixed and not one.optional:
@@ -134,7 +144,7 @@ def _expect_job_files(task: Task, place: SourceLine, problems: Described) -> Non
 
 
 def _check_node_file(
-    name: str, file: NodeFile, place: SourceLine, context: ReadContext, problems: Described, has_earlier_step: bool
+    name: str, file: NodeFile, place: SourceLine, context: ReadContext, problems: Problems, has_earlier_step: bool
 ) -> Described | None:
     """Returns the content of a node's file, or None if it or a file that it includes is missing."""
     problems.expect(place, "file", path := Path(file.path))

@@ -17,15 +17,8 @@ from refab_common.system.unix_users import expand_home
 from refab_common.text_files.yaml_file import YamlFile
 from refab_common.validation import describe_errors
 from refab_jobfiles.budget import STEP_BYTES, Budget, check_value
-from refab_jobfiles.described import (
-    Described,
-    MissingFile,
-    ReadContext,
-    SourceLine,
-    display_path,
-    errors_at,
-    validated_spec,
-)
+from refab_jobfiles.context import MissingFile, ReadContext, SourceLine, display_path, errors_at
+from refab_jobfiles.described import Described, validated_spec
 from refab_jobfiles.yaml_job import AUTO_IN_A_NODE, JobKeys, command_words, make_task
 
 _Words = Annotated[list[str], BeforeValidator(command_words), Field(min_length=1)]

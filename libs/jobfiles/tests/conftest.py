@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from refab_jobfiles.described import ReadContext
+from refab_jobfiles.context import ReadContext
 from refab_jobfiles.reading import read_with_node_files
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from refab_common.errors import BadInput
-from refab_jobfiles.described import ReadContext
+from refab_jobfiles.context import ReadContext
 from refab_jobfiles.reading import read_with_node_files
 
 

@@ -8,7 +8,8 @@ from refab_common.contracts.workflows import AddNodes, Node
 from refab_common.errors import BadInput
 from refab_common.graphs import in_parts
 from refab_common.system.unix_users import NoUnixUser, acting_as, acting_as_stranger, choose_user, own_name
-from refab_jobfiles.described import Described, ReadContext
+from refab_jobfiles.context import ReadContext
+from refab_jobfiles.described import Described
 from refab_jobfiles.reading import read_node_file
 from refab_workflow.domain.core import NodeFileRead, NodesRead
 from refab_workflow.domain.runner import ReadNodeFile

@@ -3,7 +3,7 @@
 import pytest
 
 from refab import Refused
-from refab_jobfiles.described import ReadContext
+from refab_jobfiles.context import ReadContext
 from refab_jobfiles.reading import read_with_node_files
 from support.in_memory.workflows import WorkflowHarness
 

@@ -34,7 +34,7 @@ def read_job_file(
     source: "Source", id: str | None = None, array: str | None = None, every_node: bool = False
 ) -> "Described":
     """Reads a job file of any kind, and checks the files of its nodes. `ReadContext` explains the arguments."""
-    from refab_jobfiles.described import ReadContext, display_path
+    from refab_jobfiles.context import ReadContext, display_path
     from refab_jobfiles.reading import read_with_node_files
 
     folder = Path(source.folder)

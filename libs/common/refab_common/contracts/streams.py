@@ -10,6 +10,7 @@ from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import BadInput
 from refab_common.job_options.declaration import option
 from refab_common.job_options.value_types import CHOICE, FLAG, PATH
+from refab_common.names import literal as literal
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(?:job|node|(?:submission|index|attempt)(?::0[1-9][0-9]?)?)\}")
 
@@ -19,11 +20,6 @@ def checked_pattern(path: str) -> str:
         known = "{job}, {submission}, {index}, {index:04}, {attempt} or {node}"
         raise BadInput(f"{path!r} has an unknown placeholder; use {known}, and double a brace that is meant")
     return path
-
-
-def literal(path: str) -> str:
-    """Returns the pattern that matches exactly this path, by doubling its braces."""
-    return path.replace("{", "{{").replace("}", "}}")
 
 
 PathPattern = Annotated[Text, Field(min_length=1, max_length=4096), AfterValidator(checked_pattern)]

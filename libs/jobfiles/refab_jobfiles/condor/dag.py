@@ -16,8 +16,7 @@ from refab_common.text_files.source import LARGEST_WORKFLOW, read_source
 from refab_common.validation import checked
 from refab_jobfiles.budget import STEP_BYTES
 from refab_jobfiles.condor.submit import Lines, lines_until, logical_lines
-from refab_jobfiles.described import (
-    Described,
+from refab_jobfiles.context import (
     MissingFile,
     ReadContext,
     SourceLine,
@@ -25,8 +24,8 @@ from refab_jobfiles.described import (
     display_path,
     errors_at,
     spelling_hint,
-    validated_spec,
 )
+from refab_jobfiles.described import Described, validated_spec
 
 _DECLARATIONS = ("JOB", "NODE", "FINAL", "SUBDAG", "SPLICE", "SERVICE", "PROVISIONER", "SUBMIT-DESCRIPTION")
 _NODE_SETTINGS = ("PARENT", "VARS", "RETRY", "SCRIPT", "PRE-SKIP", "ABORT-DAG-ON", "CATEGORY", "MAXJOBS", "PRIORITY")

@@ -22,7 +22,8 @@ from refab_jobfiles.condor.expressions import evaluate
 from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray, restore_dollars
 from refab_jobfiles.condor.quoting import split_arguments, split_environment
 from refab_jobfiles.condor.requirements import is_standard, selectors_of
-from refab_jobfiles.described import Described, ReadContext, SourceLine, as_program, validated_spec
+from refab_jobfiles.context import ReadContext, SourceLine, as_program
+from refab_jobfiles.described import Described, validated_spec
 
 Value = TypeVar("Value")
 

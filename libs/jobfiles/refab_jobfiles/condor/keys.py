@@ -3,7 +3,8 @@
 from functools import lru_cache
 
 from refab_jobfiles.condor.macros import Macros
-from refab_jobfiles.described import Described, spelling_hint
+from refab_jobfiles.context import spelling_hint
+from refab_jobfiles.described import Described
 
 SUPPORTED_KEYS = """
     executable shell arguments environment getenv initialdir input output error universe batch_name priority hold

@@ -11,7 +11,7 @@ from refab_common.errors import BadInput
 from refab_common.limits import check_count
 from refab_jobfiles.budget import STEP_BYTES, Budget, check_value
 from refab_jobfiles.condor.expressions import evaluate
-from refab_jobfiles.described import SourceLine
+from refab_jobfiles.context import SourceLine
 
 INDEX = "\ufdd0"
 """Stands for `$(Process)` while jobs are tried as an array. It is a Unicode noncharacter, so real text lacks it."""

@@ -13,7 +13,7 @@ from refab_common.limits import MOST_NODES, check_count, check_size
 from refab_common.text_files.source import LARGEST_FILE, LARGEST_WORKFLOW, read_source
 from refab_jobfiles.budget import STEP_BYTES
 from refab_jobfiles.condor.expressions import evaluate
-from refab_jobfiles.described import MissingFile, ReadContext, display_path
+from refab_jobfiles.context import MissingFile, ReadContext, display_path
 
 MOST_JOBS = 10_000_000
 DEEPEST_PATTERN = 100

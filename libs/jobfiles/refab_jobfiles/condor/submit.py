@@ -20,7 +20,8 @@ from refab_jobfiles.condor.job import TaskBuilder
 from refab_jobfiles.condor.keys import warn_of_unused
 from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray
 from refab_jobfiles.condor.queue_statement import QueueStatement, output_of, read_queue
-from refab_jobfiles.described import Described, MissingFile, ReadContext, SourceLine, display_path, errors_at
+from refab_jobfiles.context import MissingFile, ReadContext, SourceLine, display_path, errors_at
+from refab_jobfiles.described import Described
 
 HTCONDOR_VERSION = (25, 0, 0)
 """The version that `if version` compares with."""

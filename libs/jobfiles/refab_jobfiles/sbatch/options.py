@@ -2,12 +2,12 @@
 
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TypeVar
 
 from refab_common.errors import BadInput
-from refab_jobfiles.described import Described, SourceLine, spelling_hint
+from refab_jobfiles.context import Problems, SourceLine, spelling_hint
 
 Value = TypeVar("Value")
 
@@ -35,18 +35,38 @@ _KNOWN = sorted({*_SHORT.values(), *_FLAGS, *_WITH_VALUE})
 WITH_VALUE = [option for option in _KNOWN if option not in _FLAGS]
 _OLD_NAMES = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "tasks": "ntasks"}
 """Names from older versions of Slurm, each with today's name."""
+_MAY_HAVE_VALUE = ("nice", "exclusive", "no-kill", "get-user-env", "propagate")
+_ALTERNATIVES = ({"mem", "mem-per-cpu", "mem-per-gpu"}, {"requeue", "no-requeue"})
+"""An option on the command line also replaces those of its group that the script gives."""
+
+
+def option_table() -> str:
+    """Returns all the options, in the form that the `sbatch` command's parser takes."""
+    entries = []
+    for option in _KNOWN:
+        others = [other for other, name in (_SHORT | _OLD_NAMES).items() if name == option]
+        value = "=?" if option in _MAY_HAVE_VALUE else "" if option in _FLAGS else "="
+        entries.append("|".join([option, *others]) + value)
+    return " ".join(entries)
 
 
 class SbatchOptions:
     """A script's options by their long names. It notes which were asked for, so that the rest draw a warning."""
 
-    def __init__(self, described: Described) -> None:
-        self._described = described
+    def __init__(self, problems: Problems) -> None:
+        self._problems = problems
         self.given: dict[str, tuple[str, SourceLine]] = {}
         self._used: set[str] = set()
 
     def place(self, option: str) -> SourceLine:
         return self.given[option][1]
+
+    def override(self, options: Mapping[str, str], place: SourceLine) -> None:
+        """Replaces the script's options with those that `sbatch` was given on its command line or in variables."""
+        for group in _ALTERNATIVES:
+            if not group.isdisjoint(options):
+                self.given = {option: given for option, given in self.given.items() if option not in group}
+        self.given |= {option: (value, place) for option, value in options.items()}
 
     def get(self, option: str, convert: Callable[[str], Value]) -> Value | None:
         """Returns the option's converted value, or None if it was not given. An error names the option's line."""
@@ -57,23 +77,23 @@ class SbatchOptions:
             raise self.place(option).error(f"--{option}: {error}") from None
 
     def warn(self, option: str, message: str) -> None:
-        self._described.warn(self.place(option), f"--{option}: {message}")
+        self._problems.warn(self.place(option), f"--{option}: {message}")
 
     def warn_of_unused(self) -> None:
         for option, (_, place) in self.given.items():
             if option not in self._used:
-                self._described.warn(place, f"--{option} has no meaning here, and is ignored")
+                self._problems.warn(place, f"--{option} has no meaning here, and is ignored")
 
 
-def read_options(path: Path, text: str, described: Described) -> SbatchOptions:
-    options = SbatchOptions(described)
+def read_options(path: Path, text: str, problems: Problems) -> SbatchOptions:
+    options = SbatchOptions(problems)
     has_seen_command = False
     for number, line in enumerate(text.split("\n"), 1):
         place = SourceLine(path, number)
         line = line.replace("\xa0", " ")
         directive = DIRECTIVE.match(line)
         if directive and has_seen_command:
-            described.warn(place, f"{line.strip()} comes after the first command, and is ignored, as Slurm does")
+            problems.warn(place, f"{line.strip()} comes after the first command, and is ignored, as Slurm does")
         elif directive:
             try:
                 words = shlex.split(line[directive.end() :].rstrip("\\"), comments=True)
@@ -82,14 +102,14 @@ def read_options(path: Path, text: str, described: Described) -> SbatchOptions:
             if {"hetjob", "packjob"} & set(words):
                 raise place.error("a job of several unlike parts is not supported; submit each by itself")
             while words:
-                _consume_option(words, place, options, described)
+                _consume_option(words, place, options, problems)
         elif near := re.match(r"#\s*S[ABTCH]{3,6}\s+-\S+", line):
-            described.warn(place, f"{near[0]} is not an #SBATCH line, and is ignored")
+            problems.warn(place, f"{near[0]} is not an #SBATCH line, and is ignored")
         has_seen_command = has_seen_command or line.strip()[:1] not in ("", "#")
     return options
 
 
-def _consume_option(words: list[str], place: SourceLine, options: SbatchOptions, described: Described) -> None:
+def _consume_option(words: list[str], place: SourceLine, options: SbatchOptions, problems: Problems) -> None:
     """Removes one option and its value from the front of `words`, and records it."""
     word = words.pop(0)
     if word.startswith("--"):
@@ -105,7 +125,7 @@ def _consume_option(words: list[str], place: SourceLine, options: SbatchOptions,
     value_is_next_word = not has_value and option not in _FLAGS and bool(words)
     if option is None:
         hint = spelling_hint(f"--{written.lower()}", [f"--{known}" for known in _KNOWN])
-        described.warn(place, f"{word.partition('=')[0]} is not a known option, and is ignored{hint}")
+        problems.warn(place, f"{word.partition('=')[0]} is not a known option, and is ignored{hint}")
         if value_is_next_word and not words[0].startswith("-"):
             del words[0]
     elif value_is_next_word:

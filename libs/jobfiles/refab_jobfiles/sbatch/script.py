@@ -1,4 +1,8 @@
-"""Makes a Refab job from a Slurm batch script, with the variables that the script expects from Slurm."""
+"""Makes a Refab job from a Slurm batch script, with the variables that the script expects from Slurm.
+
+The `sbatch` command uses this package without pydantic and the contracts, which are slow to import. So the job's spec
+is a plain dictionary here, and the caller or the gateway validates it.
+"""
 
 import math
 import os
@@ -9,16 +13,15 @@ import textwrap
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
-from refab_common.contracts.streams import literal
-from refab_common.contracts.workflows import Node, Task
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
+from refab_common.names import literal
 from refab_common.text_files.source import read_source
 from refab_common.units import MIB, parse_size
-from refab_jobfiles.described import Described, ReadContext, SourceLine, validated_spec
-from refab_jobfiles.sbatch.options import WITH_VALUE, SbatchOptions, read_options
+from refab_jobfiles.context import Problems, ReadContext, SourceLine, errors_at
+from refab_jobfiles.sbatch.options import WITH_VALUE, SbatchOptions
 
 LONGEST_SCRIPT = 120_000
 """The script is sent in a variable, so that the job runs it as it was at submit time. That limits its size."""
@@ -60,17 +63,26 @@ _WRITE_SCRIPT_FILE = (
 """Shell code that writes the script to a file, for scripts that need one. The worker's launcher removes the folder."""
 
 
-def read_batch_script(path: Path, text: str, context: ReadContext) -> Described:
+class BatchJob(NamedTuple):
+    fields: dict[str, Any]
+    """The fields of the job's `JobSpec`. None stands for the default."""
+    places: dict[str, SourceLine]
+    """Where each field was set, for errors."""
+    env: dict[str, str]
+    export: Literal["all", "none"]
+
+
+def describe_batch_job(
+    path: Path, text: str, options: SbatchOptions, context: ReadContext, problems: Problems
+) -> BatchJob:
     first_line = SourceLine(path, 1)
     if len(text.encode()) > LONGEST_SCRIPT:
         raise first_line.error(f"the script is over {LONGEST_SCRIPT // 1000} kB; let a short one call it")
     if context.overrides and context.node is None:
         raise first_line.error("a batch script has no variables of its own; set its environment with --env")
-    described = Described(places={"0": first_line})
-    options = read_options(path, text, described)
-    described.nodes = [Node(name="0", job=_TaskBuilder(options, context, described).task(first_line, text))]
+    job = _TaskBuilder(options, context, problems).task(first_line, text)
     options.warn_of_unused()
-    return described
+    return job
 
 
 def _count(text: str) -> int:
@@ -113,10 +125,10 @@ def _expand_hosts(hosts: str) -> Iterator[str]:
 class _TaskBuilder:
     """The builder of a script's job. It collects the fields of the spec, and the line that set each for errors."""
 
-    def __init__(self, options: SbatchOptions, context: ReadContext, described: Described) -> None:
+    def __init__(self, options: SbatchOptions, context: ReadContext, problems: Problems) -> None:
         self._options = options
         self._context = context
-        self._described = described
+        self._problems = problems
         self._fields: dict[str, Any] = {}
         self._places: dict[str, SourceLine] = {}
 
@@ -125,7 +137,7 @@ class _TaskBuilder:
             self._fields[field] = value
             self._places[field] = self._options.place(option)
 
-    def task(self, first_line: SourceLine, text: str) -> Task:
+    def task(self, first_line: SourceLine, text: str) -> BatchJob:
         fields, options, context = self._fields, self._options, self._context
         folder = os.path.normpath(context.folder / (options.get("chdir", str) or "."))
         name = options.get("job-name", str) or first_line.path.name
@@ -151,17 +163,17 @@ class _TaskBuilder:
         fields["variables"] |= dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"), "{node}")
         if fields["array"]:
             fields["variables"] |= {"SLURM_ARRAY_JOB_ID": "{submission}", "SLURM_ARRAY_TASK_ID": "{index}"}
-        spec = validated_spec(first_line, fields, self._places)
         slurm_variables |= {"JOB_NAME": name, "SUBMIT_DIR": context.folder, "SUBMIT_HOST": socket.gethostname()}
         slurm_variables |= {"JOB_NUM_NODES": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
-        if spec.indexes:
-            indexes = Indexes.parse(spec.indexes)
+        if fields["array"]:
+            with errors_at(self._places.get("array", first_line)):
+                indexes = Indexes.parse(fields["array"].partition("%")[0])
             step = re.search(r":([0-9]+)", fields["array"])
             slurm_variables |= {"ARRAY_TASK_MIN": indexes.ranges[0][0], "ARRAY_TASK_MAX": indexes.ranges[-1][1]}
             slurm_variables |= {"ARRAY_TASK_COUNT": len(indexes), "ARRAY_TASK_STEP": step[1] if step else 1}
         env, export = self._environment()
         env |= {f"SLURM_{key}": str(value) for key, value in slurm_variables.items() if value is not None}
-        return Task(spec=spec, env=env | {"REFAB_SCRIPT": script}, export=export)
+        return BatchJob(fields, self._places, env | {"REFAB_SCRIPT": script}, export)
 
     def _command(self, first_line: SourceLine, text: str) -> tuple[list[str], str]:
         """Returns the job's command, and the script that this command finds in REFAB_SCRIPT."""
@@ -170,7 +182,7 @@ class _TaskBuilder:
         is_shell = any(os.path.basename(word) in _SHELLS for word in interpreter[:3])
         if is_shell and (uses_srun := re.search(r"^[^#\n]*\bsrun\s", text, re.MULTILINE)):
             line = SourceLine(first_line.path, text.count("\n", 0, uses_srun.end()) + 1)
-            self._described.warn(line, "srun starts its tasks on the job's own node, and heeds only --ntasks")
+            self._problems.warn(line, "srun starts its tasks on the job's own node, and heeds only --ntasks")
             text = _SRUN + text
         if is_shell and "BASH_SOURCE" not in text:  # That is set only for a script that is read from a file.
             return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(first_line.path)], _PRELUDE + text
@@ -248,7 +260,7 @@ class _TaskBuilder:
     def _hosts(self, option: str, limit: int, text: str) -> list[str]:
         """Returns the hosts in lists that each fit one selector. A value with a slash names a file of hosts."""
         if "/" in text:
-            self._described.expect(self._options.place(option), "list of hosts", path := self._context.folder / text)
+            self._problems.expect(self._options.place(option), "list of hosts", path := self._context.folder / text)
             text = re.sub("#.*", "", read_source(path)) if os.path.exists(path) else ""
         names = []
         length = -1
