@@ -5,6 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from operator import itemgetter
 from typing import Self
 
@@ -71,6 +72,14 @@ class Indexes:
                 return type(self)(self.ranges[:at] + head), type(self)(((first + count, last), *self.ranges[at + 1 :]))
             count -= last - first + 1
         return self, type(self)()
+
+    def position(self, index: int) -> int:
+        """How many of the indexes are below this one."""
+        return sum(min(last + 1, index) - first for first, last in takewhile(lambda one: one[0] < index, self.ranges))
+
+    def at_position(self, position: int) -> int:
+        """The index that has this many below it."""
+        return self.take(position + 1)[0].ranges[-1][1]
 
     def __or__(self, other: Self) -> Self:
         before, near, after = self._split_around(other)

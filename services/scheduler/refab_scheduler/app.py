@@ -115,6 +115,10 @@ class Scheduler(Service[SchedulerCore]):
     async def get_job(self, query: requests.GetJob) -> Job:
         return fitted(await self._view(lambda views: views.latest(query.job)))
 
+    @handles
+    async def find_by_slurm_id(self, query: requests.FindBySlurmId) -> requests.FoundId:
+        return requests.FoundId(id=await self._view(lambda views: views.id_for_slurm_id(query.slurm_id)))
+
     @handles_unlocked
     async def list_attempts(self, query: requests.ListAttempts) -> requests.AttemptPage:
         return await self._read(lambda views: views.start_attempt_page(query))

@@ -166,3 +166,16 @@ def test_jobs_that_follow_each_other_on_one_allocation_each_get_their_own_variab
     assert local.client.wait(gate, *ids, timeout=60).jobs["succeeded"] == 6
     expected = [f"{word}\n{folder}\n{id}\n" for (word, folder), id in zip(cases, ids, strict=True)]
     assert [local.client.logs(id).decode() for id in ids] == expected
+
+
+def test_commands_take_a_job_of_an_array_by_each_of_its_three_ids(local):
+    array = local.json("submit", "--array", "6-7", "--wait", "--", "sh", "-c", "echo task $REFAB_ARRAY_INDEX")["id"]
+    job = local.json("show", f"{array}.7")
+    for id in (f"{array}_7", str(job["slurm_id"])):
+        assert local.json("show", id) == job
+        assert [one["id"] for one in local.json("jobs", id)] == [job["id"]]
+        assert local.refab("logs", id).stdout == "task 7\n"
+        assert job["id"] in {event["data"].get("job") for event in local.events("--job", id)}
+        local.refab("wait", id)
+        dependent = local.json("submit", "--after", id, "--wait", "--", "true")["id"]
+        assert local.json("show", dependent)["spec"]["after"] == [f"ok:{job['id']}"]

@@ -13,6 +13,17 @@ from refab_common.job_options.value_types import CHOICE, FLAG, PATH
 from refab_common.names import literal as literal
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{(?:job|node|(?:submission|index|attempt)(?::0[1-9][0-9]?)?)\}")
+_SLURM_ID = re.compile(r"\{\{|\}\}|(\{slurm_id(?::0[1-9][0-9]?)?\})")
+
+
+def fill_slurm_id(pattern: str, slurm_id: int) -> str:
+    """Fills in `{slurm_id}` and leaves the other placeholders. The scheduler does this, so workers never see it."""
+    return _SLURM_ID.sub(lambda found: found[0].format(slurm_id=slurm_id) if found[1] else found[0], pattern)
+
+
+def checked_pattern_with_slurm_id(pattern: str) -> str:
+    checked_pattern(fill_slurm_id(pattern, 0))
+    return pattern
 
 
 def checked_pattern(path: str) -> str:
@@ -28,19 +39,21 @@ PathPattern = Annotated[Text, Field(min_length=1, max_length=4096), AfterValidat
 For job 42.7, {job} is 42.7, {submission} is 42 and {index} is 7. A job outside an array has the index 0. There are also
 {attempt} and {node}. {index:04} pads a number with zeros, and {{ is a brace.
 """
+StreamPattern = Annotated[Text, Field(min_length=1, max_length=4096), AfterValidator(checked_pattern_with_slurm_id)]
+"""A `PathPattern` that may also have {slurm_id} if the job's spec is `templated`, as that of a batch script is."""
 
 
 class Streams(UserModel):
     """The part of a job's spec that connects its standard streams to files."""
 
-    stdin: Annotated[PathPattern | None, Sensitive.WORDS] = option(
+    stdin: Annotated[StreamPattern | None, Sensitive.WORDS] = option(
         PATH, "Read the job's standard input from this file.", default=None
     )
-    stdout: Annotated[PathPattern | None, Sensitive.WORDS] = option(
+    stdout: Annotated[StreamPattern | None, Sensitive.WORDS] = option(
         PATH, "Copy the job's standard output to this file, such as out/{job}.txt.", default=None
     )
     """A file that gets a copy of the stream, complete when the job ends."""
-    stderr: Annotated[PathPattern | None, Sensitive.WORDS] = option(
+    stderr: Annotated[StreamPattern | None, Sensitive.WORDS] = option(
         PATH, "Copy the job's standard error to this file, which may be the same one.", default=None
     )
     """If it is stdout's file, the two are one stream, as with `2>&1`."""

@@ -1,6 +1,7 @@
 """The routes for the event streams, and for the events that services have set aside."""
 
 import re
+from contextlib import suppress
 from functools import partial
 
 from fastapi import Response
@@ -15,6 +16,7 @@ from refab_gateway.events.export import EventQuery, send_events
 from refab_gateway.http.io import JSON_LINES, StreamedResponse
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.queries.cluster import SERVICES, all_nodes, ask_each, services_and_workers
+from refab_gateway.queries.job_ids import normal_job_id
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, FromQuery
 
 group = RouteGroup("Events")
@@ -26,6 +28,9 @@ async def events(query: FromQuery[EventQuery], backend: CurrentBackend, caller: 
 
     `type` may be repeated, and `device` has the form `NODE/DEVICE`. `told=true` adds `text`, the event in words.
     """
+    if query.job:
+        with suppress(Unreachable):  # Events matter most when the scheduler is in trouble.
+            query = query.model_copy(update={"job": await normal_job_id(backend, query.job)})
     return StreamedResponse(partial(send_events, backend, caller, query), JSON_LINES)
 
 

@@ -35,6 +35,7 @@ from refab_gateway.http.routing import RouteGroup
 from refab_gateway.queries import job_changes, jobs
 from refab_gateway.queries.attempts import MOST_ATTEMPTS, page_with_attempts, with_attempts
 from refab_gateway.queries.cluster import with_pools
+from refab_gateway.queries.job_ids import normal_job_id
 from refab_gateway.queries.logs import LogQuery, send_logs
 from refab_gateway.routes.parameters import (
     CurrentBackend,
@@ -69,7 +70,10 @@ async def list_jobs(query: FromQuery[ListJobsInput], backend: CurrentBackend, ca
     Pass the reply's `next` as `after` until it is null. With `compact`, only the first job of each array on a page has
     `spec.array`, which keeps the page small if that is a long list of indexes.
     """
-    page = await jobs.list_jobs(backend, ListJobs(**dict(query)))
+    wanted = ListJobs(**dict(query))
+    if wanted.job:
+        wanted = wanted.model_copy(update={"job": await normal_job_id(backend, wanted.job)})
+    page = await jobs.list_jobs(backend, wanted)
     page = await _as_shown(backend, caller, page, query.max_attempts)
     kind = CompactJobPage if dict(query)["compact"] else JobPage
     return Response(kind(jobs=page.jobs, next=page.next).model_dump_json(), media_type="application/json")
@@ -102,8 +106,9 @@ async def wait(query: AwaitJobs, backend: CurrentBackend, request: Request) -> P
     The reply comes after at most `patience` seconds, which may be up to 50. Ask again until `settled` is true.
     With `until_change`, it also comes as soon as one of the jobs changes.
     """
+    ids = tuple([await normal_job_id(backend, id) for id in query.jobs])
     async with ending_on_disconnect(request):
-        return await jobs.await_jobs(backend, query)
+        return await jobs.await_jobs(backend, query.model_copy(update={"jobs": ids}))
 
 
 @group.get("/jobs/{id}", role="viewer")

@@ -6,9 +6,9 @@ from fastapi import Depends, Query, Request
 from pydantic import Field, SkipValidation
 
 from refab_common.contracts.base import Name
-from refab_common.contracts.jobs import job_id, parse_job_id
 from refab_gateway.auth.callers import CALLER, Caller
 from refab_gateway.backend import Backend
+from refab_gateway.queries.job_ids import normal_job_id
 
 # These are coroutines because FastAPI would run a plain function in a thread.
 
@@ -23,8 +23,8 @@ async def _caller(request: Request) -> Caller:
     return caller
 
 
-async def _job_id(id: str) -> str:
-    return job_id(*parse_job_id(id))
+async def _job_id(id: str, request: Request) -> str:
+    return await normal_job_id(request.app.state.backend, id)
 
 
 QueryModel = TypeVar("QueryModel")
@@ -33,7 +33,7 @@ FromQuery = Annotated[QueryModel, Query()]
 CurrentBackend = Annotated[Backend, Depends(_backend)]
 CurrentCaller = Annotated[Caller, Depends(_caller)]
 JobId = Annotated[str, Depends(_job_id)]
-"""The `{id}` in the route's path, checked and without leading zeros."""
+"""The `{id}` in the route's path, checked and in its normal form."""
 
 RequestedNamespace = Annotated[Name | None, Field(description="By default, the first of the user's.")]
 Environment = Annotated[dict[str, str] | None, SkipValidation]

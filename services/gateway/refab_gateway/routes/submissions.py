@@ -20,6 +20,7 @@ from refab_gateway.http.routing import RouteGroup
 from refab_gateway.images.choice import check_image_path, with_image
 from refab_gateway.queries import job_changes
 from refab_gateway.queries.attempts import MOST_ATTEMPTS, with_attempts
+from refab_gateway.queries.job_ids import with_normal_job_ids
 from refab_gateway.queries.jobs import with_usage
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, RequestedNamespace
 
@@ -127,6 +128,7 @@ async def _checked_spec(backend: Backend, caller: Caller, spec: JobSpec, image: 
     """Checks that the caller may use the files that the spec names, and gives the spec with its image."""
     await backend.file_ownership.check_inputs(caller, spec)
     check_image_path(backend, spec, image)
+    spec = await with_normal_job_ids(backend, spec)
     return spec if image is None else await with_image(backend, caller, spec, image, may_be_path=bool(spec.after))
 
 

@@ -48,6 +48,7 @@ submissions = Table(
     Column("failed", BigInteger, nullable=False),
     Column("cancelled", BigInteger, nullable=False),
     Column("body", Text, nullable=False),
+    Column("first_slurm_id", BigInteger),
 )
 
 jobs = Table(
@@ -70,7 +71,9 @@ earlier_attempts = Table(
     sqlite_with_rowid=False,
 )
 
-Index("submissions_searched", *(column for column in submissions.c if column.name != "body"))
+Index("submissions_searched", *(column for column in submissions.c if column.name not in ("body", "first_slurm_id")))
+_is_array = submissions.c.first_slurm_id.is_not(None)
+Index("arrays_by_slurm_id", submissions.c.first_slurm_id, sqlite_where=_is_array, postgresql_where=_is_array)
 Index("jobs_by_state", jobs.c.submission, jobs.c.state, jobs.c.position)
 event.listen(metadata, "after_create", lambda _, connection, **options: create_newest_view_and_checks(connection))
 
@@ -106,6 +109,10 @@ class SqlArchive:
 
     def by_ids(self, ids: Sequence[int]) -> list[Submission]:
         return [submission_json.validate_json(row.body) for row in self._rows_by_id(_bodies_by_id, ids)]
+
+    def by_slurm_id(self, slurm_id: int) -> list[Submission]:
+        first = submissions.c.first_slurm_id
+        return self._with_ids(select(submissions.c.id).where(first <= slurm_id).order_by(first.desc()).limit(1))
 
     def totals(self, ids: Sequence[int]) -> dict[int, tuple[int, int, int]]:
         return {row.id: (row.succeeded, row.failed, row.cancelled) for row in self._rows_by_id(_totals_by_id, ids)}

@@ -41,6 +41,10 @@ class MemoryArchive:
     def by_ids(self, ids: Sequence[int]) -> list[Submission]:
         return [_body(self._submissions[number], submission_json) for number in ids if number in self._submissions]
 
+    def by_slurm_id(self, slurm_id: int) -> list[Submission]:
+        firsts = {row["first_slurm_id"]: row["id"] for row in self._submissions.values() if row["first_slurm_id"]}
+        return self.by_ids([firsts[first] for first in sorted(firsts) if first <= slurm_id][-1:])
+
     def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[ArchivedJob]:
         wanted = set(ids)
         start = bisect_right(self._jobs, max(after, (min(ids, default=0), -1)), key=itemgetter(0, 1))

@@ -12,7 +12,13 @@ from refab_common.contracts.files import STDIN, Input, PathText, StagingSpec
 from refab_common.contracts.jobs.ids import job_id, parse_job_id
 from refab_common.contracts.jobs.requirements import Constraints, Resources
 from refab_common.contracts.sensitive import Sensitive
-from refab_common.contracts.streams import Streams, checked_pattern, literal
+from refab_common.contracts.streams import (
+    Streams,
+    checked_pattern,
+    checked_pattern_with_slurm_id,
+    fill_slurm_id,
+    literal,
+)
 from refab_common.contracts.usage import Overuse, unusual_overuse
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
@@ -157,12 +163,23 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
             return self
         return self.model_copy(update={"array": str(parse_job_id(job)[1])})
 
+    def with_slurm_id(self, slurm_id: int) -> Self:
+        """Returns the spec with `{slurm_id}` filled in for one job."""
+        if not self.templated:
+            return self
+        streams = {name: path for name in ("stdin", "stdout", "stderr") if (path := getattr(self, name))}
+        changes: dict[str, object] = {name: fill_slurm_id(path, slurm_id) for name, path in streams.items()}
+        changes["command"] = tuple(fill_slurm_id(word, slurm_id) for word in self.command)
+        changes["variables"] = {name: fill_slurm_id(value, slurm_id) for name, value in self.variables.items()}
+        return self.model_copy(update=changes)
+
     def filled(self, job: str, attempt: int, node: str) -> Self:
         """Returns the spec with the placeholders in its command and variables filled in for one attempt."""
         if not self.templated:
             return self
         submission, index = parse_job_id(job)
         known = {"job": job, "attempt": attempt, "node": node, "submission": submission, "index": index or 0}
+        known["slurm_id"] = submission  # For a dry run. The scheduler has filled in a real job's already.
         command = tuple(word.format_map(known) for word in self.command)
         variables = {name: value.format_map(known) for name, value in self.variables.items()}
         return self.model_copy(update={"command": command, "variables": variables, "templated": False})
@@ -214,7 +231,9 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
         if self.on_memory_overuse == "retry" and not self.rerun:
             raise BadInput("on memory overuse it cannot retry, since it may not be rerun; choose hold")
         for pattern in (*self.command, *self.variables.values()) if self.templated else ():
-            checked_pattern(pattern)
+            checked_pattern_with_slurm_id(pattern)
+        for path in () if self.templated else filter(None, (self.stdin, self.stdout, self.stderr)):
+            checked_pattern(path)
         if len(to_json((self.command, self.variables))) > MAX_COMMAND_BYTES:
             raise BadInput(f"the command is over {MAX_COMMAND_BYTES // 1024} KiB; put it in a script")
         return self

@@ -92,6 +92,8 @@ class Job(Model):
     spec: JobSpec
     counts: dict[State, int] | None = None
     """If this stands for a whole array or workflow, the number of its jobs in each state."""
+    slurm_id: int | None = None
+    """An integer that names this job too. Only in an array does it differ from `id`. A workflow has none."""
     workflow: str | None = None
     """The id of the workflow that this job belongs to or stands for."""
     current_job: str | None = None

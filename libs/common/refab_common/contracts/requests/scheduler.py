@@ -134,6 +134,17 @@ class ChangeJob(Command[Changed], wire_type="change-job"):
     """An idempotency key. Sending the same key again within an hour gives the same reply, and changes nothing."""
 
 
+class FoundId(Model):
+    id: str
+
+
+class FindBySlurmId(Query[FoundId], wire_type="find-by-slurm-id"):
+    """Finds the job of an array that has this integer as its Slurm id. If none has, the reply is the integer itself."""
+
+    service = "scheduler"
+    slurm_id: int
+
+
 class GetJob(Query[Job], wire_type="get-job"):
     """Describes one job. Like a list of jobs, it has only the latest attempts, and `ListAttempts` gives the others."""
 

@@ -154,7 +154,7 @@ class NodeCache:
 
 def _layout(node: Node) -> tuple[object, ...]:
     """Everything that decides which jobs suit the node, except for the images in its regions."""
-    return node.state, node.cpus, node.memory_bytes, node.labels, node.taints, node.gpus, node.ends_at
+    return node.state, node.cpus, node.memory_bytes, node.labels, node.taints, node.gpus, node.ends_at, node.features
 
 
 def _read_only(array: AnyArray) -> AnyArray:

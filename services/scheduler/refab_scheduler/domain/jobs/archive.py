@@ -32,6 +32,9 @@ class Archive(Protocol):
     def by_ids(self, ids: Sequence[int]) -> list[Submission]:
         """Those of the submissions that have finished and not expired, in no particular order."""
 
+    def by_slurm_id(self, slurm_id: int) -> list[Submission]:
+        """The one finished array, if there is any, whose first Slurm id is the last at or below this one."""
+
     def jobs(self, ids: Sequence[int], after: tuple[int, int], state: State | None, limit: int) -> list[ArchivedJob]:
         """The finished jobs of the submissions, in order, from the one that follows `after` (submission, index)."""
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
-from refab_common.contracts.jobs import Shape, Stream, parse_job_id
+from refab_common.contracts.jobs import FIRST_SLURM_ID_OF_ARRAYS, Shape, Stream, parse_job_id
 from refab_common.contracts.requests.scheduler import SubmitJob
 from refab_common.core import Core, Records
 from refab_common.errors import NoRecord, NotFound
@@ -72,13 +72,24 @@ class JobStore:
         return self._counters.put("all", self.counters)
 
     def new_id(self) -> int:
-        self.counters_to_change().submission += 1
-        return self.counters.submission
+        counters = self.counters_to_change()
+        counters.submission += 1
+        if counters.submission >= FIRST_SLURM_ID_OF_ARRAYS:  # A restore can skip this far.
+            counters.submission = max(counters.submission, counters.slurm_id + 1)
+        return counters.submission
+
+    def _new_slurm_ids(self, count: int) -> int:
+        """Returns the first of `count` integers in a row that are no other job's id or Slurm id."""
+        counters = self.counters_to_change()
+        first = max(counters.slurm_id, counters.submission) + 1
+        counters.slurm_id = first + count - 1
+        return first
 
     def skip_ids(self, following: int) -> None:
         """After a restore, leave a gap for the ids that may have been given out since the backup."""
         last = self.last_id_up_to(self.counters.submission)
         self._skipped_ids.put(str(last), (last, following))
+        self.counters.slurm_id += max(0, following - 1 - self.counters.submission)
         self.counters_to_change().submission = following - 1
 
     def last_id_up_to(self, number: int) -> int:
@@ -173,6 +184,7 @@ class JobStore:
             number, spec, request.environment, shape.owner, shape.namespace, shape.id, self._core.now, size
         )
         submission.unix_user = request.unix_user
+        submission.first_slurm_id = self._new_slurm_ids(size) if spec.array else None
         self._add(submission, shape)
         self._core.emit(events.JobSubmitted(job=str(number), jobs=size, owner=request.owner, shape=shape.id, spec=spec))
         if spec.hold:
@@ -331,7 +343,7 @@ class JobStore:
 
     def _archive_submission(self, submission: Submission, ended_at: float) -> None:
         columns = ("id", "owner", "namespace", "name", "submitted_at", "succeeded", "failed", "cancelled")
-        row = {column: getattr(submission, column) for column in columns}
+        row = {column: getattr(submission, column) for column in (*columns, "first_slurm_id")}
         self._core.archive("submissions", **row, ended_at=ended_at, body=submission)
 
     # Rescues

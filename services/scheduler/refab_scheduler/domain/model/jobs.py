@@ -15,7 +15,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from refab_common.contracts.base import Reason
 from refab_common.contracts.events import JobExited
-from refab_common.contracts.jobs import Attempt, JobSpec, Outcome, Program, Run, job_id
+from refab_common.contracts.jobs import FIRST_SLURM_ID_OF_ARRAYS, Attempt, JobSpec, Outcome, Program, Run, job_id
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.usage import Usage, profile_of
 from refab_common.indexes import Indexes
@@ -40,6 +40,7 @@ class Counters:
     succeeded: int = 0
     failed: int = 0
     cancelled: int = 0
+    slurm_id: int = FIRST_SLURM_ID_OF_ARRAYS - 1
 
 
 @dataclass(slots=True)
@@ -95,6 +96,8 @@ class Submission:
     """The unfinished jobs that have been given more memory, by their new shape. Shapes stay listed to the end."""
     unix_user: Annotated[str | None, Sensitive.OMITTED] = None
     image_read: ImageRead | None = None
+    first_slurm_id: int | None = None
+    """The Slurm id of an array's first job, which the others follow. An array of the first release has none."""
 
     @property
     def shapes(self) -> tuple[str, ...]:
@@ -130,7 +133,7 @@ class Submission:
     def program(self, variables: dict[str, str], first: "JobRecord", node: str) -> Program:
         """What a worker is told to run for a batch of this submission's jobs, which begins with `first`."""
         return Program.of(
-            self.spec,
+            self.spec.with_slurm_id(self.slurm_id(first.index)) if self.spec.templated else self.spec,
             first.id,
             first.attempt_count + 1,
             node,
@@ -148,6 +151,14 @@ class Submission:
     @property
     def cancel_reason(self) -> Reason:
         return self.broken or Reason(code="cancelled", message=f"cancelled by {self.changed_by}")
+
+    def slurm_id(self, index: int) -> int:
+        return self.first_slurm_id + self.indexes.position(index) if self.first_slurm_id else self.id
+
+    def job_with_slurm_id(self, slurm_id: int) -> str | None:
+        if self.first_slurm_id and 0 <= slurm_id - self.first_slurm_id < self.size:
+            return self.job_id(self.indexes.at_position(slurm_id - self.first_slurm_id))
+        return None
 
     def job_id(self, index: int) -> str:
         return job_id(self.id, index if self.spec.indexes else None)

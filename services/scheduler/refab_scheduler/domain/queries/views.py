@@ -162,7 +162,8 @@ class ArchiveViews:
             cause = first.reason or Reason(code="failed", message="failed")
             message = f"{counts['failed']} of {submission.size} jobs failed; the first, {first.id}: {cause.message}"
             reason = cause if submission.spec.gang else Reason(code=cause.code, message=message)
-        return _job(submission, 0, state, reason).model_copy(update={"id": str(submission.id), "counts": counts})
+        whole = {"id": str(submission.id), "slurm_id": submission.id, "counts": counts}
+        return _job(submission, 0, state, reason).model_copy(update=whole)
 
     def counts(self, submission: Submission) -> dict[State, int]:
         running = sum(job.state == "running" for job in self._records(submission).values())
@@ -217,6 +218,10 @@ class JobViews(ArchiveViews):
         check_index(submission, index)
         return submission, index
 
+    def id_for_slurm_id(self, slurm_id: int) -> str:
+        candidates = (*self._store.submissions.values(), *self.archive.by_slurm_id(slurm_id))
+        return next(filter(None, (one.job_with_slurm_id(slurm_id) for one in candidates)), str(slurm_id))
+
     def job(self, text: str) -> Job:
         """The job with all of its attempts, which may be too large for a message."""
         return self.with_all_attempts(self.latest(text))
@@ -237,7 +242,8 @@ class JobViews(ArchiveViews):
         is_on_node = job and self._allocations.reported_job(job.id, job.ticket, query.node)
         if not (job and is_on_node and job.assignment.attempt == query.attempt):
             raise Refused(f"attempt {query.attempt} of job {query.job} is over, or is not on node {query.node}")
-        return self.latest(query.job).with_latest(1)
+        shown = self.latest(query.job).with_latest(1)
+        return shown.model_copy(update={"spec": shown.spec.with_slurm_id(shown.slurm_id or 0)})
 
     def _finish(self, read: ArchiveRead[Result]) -> Result:
         return read(ArchiveViews(self.archive))
@@ -385,5 +391,6 @@ def _job(
         attempts=tuple(attempt.view(number) for number, attempt in enumerate(attempts, earlier + 1)),
         earlier_attempts=earlier,
         spec=submission.spec,
+        slurm_id=submission.slurm_id(index),
         workflow=submission.workflow,
     )
