@@ -49,6 +49,22 @@ def differing(before: Any, after: Any, where: str = "") -> Iterator[str]:
         yield f"- {where}" if after is _ABSENT else f"~ {where}: {brief(before)} -> {brief(after)}"
 
 
+def with_new_fields_of(replayed: Any, loaded: Any, recorded: Any) -> Any:
+    """Returns `loaded` with the values of `replayed` in the fields that the recording release did not have yet.
+
+    `loaded` is `recorded` as today's code writes it, so it has a default in each such field. That default was never
+    decided, and so must not count as a difference.
+    """
+    if not all(isinstance(value, dict) for value in (replayed, loaded, recorded)):
+        return loaded
+    return {
+        key: with_new_fields_of(replayed.get(key), value, recorded[key])
+        if key in recorded
+        else replayed.get(key, value)
+        for key, value in loaded.items()
+    }
+
+
 def changed_records(before: Snapshot, changes: Changes) -> Iterator[str]:
     """Yields a line for each field of a record that the changes alter."""
     for (kind, key), body in changes.items():

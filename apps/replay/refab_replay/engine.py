@@ -27,7 +27,7 @@ from refab_common.errors import BadInput
 from refab_common.text_files.source import error_at
 from refab_common.validation import describe_errors
 from refab_replay.cores import CORES, make_core
-from refab_replay.differences import Difference, brief, decoded, differing
+from refab_replay.differences import Difference, brief, decoded, differing, with_new_fields_of
 from refab_replay.files import ExportLine, read_lines
 from refab_replay.redaction import without_text
 
@@ -223,8 +223,10 @@ class Replay:
         self.replicas[service] = Replica(core, self._rows[line.source])
         # A redacted snapshot cannot be compared, because it lacks the messages that the core writes.
         if parts and known is not None and "redacted" not in line.event and (found := core.snapshot()) != known:
-            changes = differing(decoded(found), decoded(known))
-            self._note_difference(line, [], "a snapshot", "other records", changes)
+            replayed = decoded(known)
+            comparable = with_new_fields_of(replayed, decoded(found), decoded(joined(parts)))
+            if changes := list(differing(comparable, replayed)):
+                self._note_difference(line, [], "a snapshot", "other records", changes)
 
     def _recorded_step(self, service: str, line: ExportLine) -> RecordedStep | None:
         data = line.event["data"]
