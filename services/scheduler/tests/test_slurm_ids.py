@@ -4,6 +4,7 @@ import pytest
 
 from refab_common.contracts import events
 from refab_common.contracts.jobs import FIRST_SLURM_ID_OF_ARRAYS
+from refab_common.contracts.restoring import RESTORATION, Restoration
 from refab_common.errors import BadInput
 
 
@@ -19,14 +20,16 @@ def test_each_job_has_an_integer_of_its_own_which_finds_it_before_and_after_it_e
 
     for ending in (sparse, dense, single):
         cluster.restart("scheduler")
-        assert {number: cluster.views().id_for_slurm_id(number) for number in ids} == ids
+        assert {number: cluster.views.id_for_slurm_id(number) for number in ids} == ids
         cluster.change("cancel", ending)
-    assert cluster.views().id_for_slurm_id(max(ids) + 1) == str(max(ids) + 1)
+    assert cluster.views.id_for_slurm_id(max(ids) + 1) == str(max(ids) + 1)
 
 
 def test_no_integer_names_two_jobs_when_a_restore_has_skipped_to_very_large_ids(cluster):
     before = cluster.submit(array="1-5")
-    cluster.parts["scheduler"].core.store.skip_ids(FIRST_SLURM_ID_OF_ARRAYS - 1)
+    mark = Restoration(id="r1", seconds=10**5, next_job=FIRST_SLURM_ID_OF_ARRAYS - 1)
+    cluster.parts["scheduler"].stored[RESTORATION] = {RESTORATION: mark.model_dump_json()}
+    cluster.restart("scheduler")
     submitted = [cluster.submit(array="1-5") for _ in range(4)]
     numbers = [number for array in (before, *submitted) for number in slurm_ids(cluster, array, range(1, 6))]
     assert len({*numbers, *map(int, submitted)}) == 5 * 5 + 4
