@@ -1,0 +1,49 @@
+"""The messages with which the options of a workflow's jobs are changed. A *node* is a vertex of a workflow's graph.
+
+The gateway first sends `PreviewWorkflowUpdate`, then has the scheduler check and apply the update, and only then sends
+`UpdateWorkflow`. So an update that the scheduler refuses changes no node either.
+"""
+
+from typing import Annotated
+
+from refab_common.contracts.base import Command, Done, Event, Query
+from refab_common.contracts.jobs.changes import SpecChanges
+from refab_common.contracts.requests.updates import WorkflowJobsToUpdate
+from refab_common.contracts.sensitive import Sensitive
+
+
+class PreviewWorkflowUpdate(Query[WorkflowJobsToUpdate], wire_type="preview-workflow-update"):
+    """Lists the jobs that an update of a workflow or a node would change, and checks the changes against them."""
+
+    service = "workflow"
+    id: str
+    changes: SpecChanges
+    for_rescue: bool = False
+    """Looks at the nodes that a rescue would run. `draft` and `nodes` are then as in `RescueWorkflow`."""
+    draft: str | None = None
+    nodes: int = 0
+
+
+class UpdateWorkflow(Command[Done], wire_type="update-workflow"):
+    """Changes the jobs that a workflow or a node submits from now on. A name given to a workflow renames only it."""
+
+    service = "workflow"
+    id: str
+    changes: SpecChanges
+    user: Annotated[str, Sensitive.USER]
+    updated_jobs: tuple[str, ...] = ()
+    """The jobs that the scheduler has already updated."""
+    key: str | None = None
+    """An idempotency key. A request with the key of one of the workflow's latest updates changes nothing."""
+
+
+class WorkflowUpdated(Event, wire_type="workflow-updated"):
+    """The options of a workflow's jobs, or of those within one of its nodes, have been changed."""
+
+    workflow: str
+    node: str | None = None
+    """The name of the node, or None for the whole workflow."""
+    changes: SpecChanges
+    user: Annotated[str, Sensitive.USER]
+    late_tickets: tuple[str, ...] = ()
+    """The jobs that were requested while the update was under way, and that the scheduler has yet to update."""

@@ -1,0 +1,28 @@
+"""Lists the job options that `refab update` and `refab rescue` can change. It does not import pydantic."""
+
+UPDATABLE_FIELDS = (
+    "cpus",
+    "memory_bytes",
+    "on_memory_overuse",
+    "on_cpu_overuse",
+    "gpus",
+    "gpu_model",
+    "functions",
+    "device_type",
+    "disk_bytes",
+    "require",
+    "prefer",
+    "tolerate",
+    "attach",
+    "spread",
+    "time_limit",
+    "estimate",
+    "retries",
+    "priority",
+    "name",
+)
+"""Fields of `JobSpec`. The jobs of one array can differ in them, so read them with `Submission.spec_of`."""
+
+
+def why_not_updatable(option: str) -> str:
+    return f"{option} cannot be changed after a job is submitted; cancel the job and submit it again"

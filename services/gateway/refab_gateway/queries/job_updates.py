@@ -1,0 +1,42 @@
+"""Changes the options of jobs. For a workflow, that takes requests to both the workflow service and the scheduler."""
+
+from refab_common.contracts.jobs import Job
+from refab_common.contracts.requests.scheduler import ChangedWithWarnings
+from refab_common.contracts.requests.updates import Updated, UpdatedGroup, UpdateJobs
+from refab_common.contracts.workflows import PreviewWorkflowUpdate, RescueWorkflow, UpdateWorkflow
+from refab_gateway.backend import Backend
+from refab_gateway.queries.jobs import is_workflow_or_node
+
+
+async def update_jobs(backend: Backend, job: Job, command: UpdateJobs) -> Updated:
+    """Updates a job, an array, a workflow or a workflow's node. `job` describes what the command's id stands for."""
+    if not is_workflow_or_node(job):
+        return await backend.ask(command)
+    changes = command.changes
+    jobs = await backend.ask(PreviewWorkflowUpdate(id=job.id, changes=changes))
+    renames_workflow = job.id == job.workflow and "name" in changes.values
+    for_jobs = changes.without("name") if renames_workflow else changes
+    reply = Updated(id=job.id, jobs=0)
+    if for_jobs or not renames_workflow:
+        reply = await backend.ask(command.model_copy(update={"changes": for_jobs, "workflow_jobs": jobs}))
+    await backend.ask(
+        UpdateWorkflow(id=job.id, changes=changes, user=command.user, updated_jobs=jobs.submitted, key=command.key)
+    )
+    if renames_workflow:
+        renamed = UpdatedGroup(result="changed", jobs=0, ids=job.id, message="renamed the workflow, and not its jobs")
+        return reply.model_copy(update={"groups": (renamed, *reply.groups)})
+    return reply
+
+
+async def rescue_workflow(backend: Backend, command: RescueWorkflow) -> ChangedWithWarnings:
+    """Rescues a workflow. If it gets new options, the scheduler's admission plugins first check its jobs with them."""
+    warnings: tuple[str, ...] = ()
+    if command.changes and (for_jobs := command.changes.without("name")):
+        preview = PreviewWorkflowUpdate(
+            id=command.id, changes=for_jobs, for_rescue=True, draft=command.draft, nodes=command.nodes, key=command.key
+        )
+        jobs = await backend.ask(preview)
+        if jobs.examples:
+            check = UpdateJobs(job=command.id, changes=for_jobs, user=command.user or "", workflow_jobs=jobs)
+            warnings = (await backend.ask(check)).warnings
+    return ChangedWithWarnings(**dict(await backend.ask(command)), warnings=warnings)

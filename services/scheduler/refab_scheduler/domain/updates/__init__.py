@@ -1,0 +1,1 @@
+"""Updates, which change the options of jobs after their submission."""

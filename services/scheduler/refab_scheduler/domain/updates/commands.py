@@ -1,0 +1,184 @@
+"""Handles the command that changes the options of submitted jobs."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from refab.plugins import Submission as PluginSubmission
+from refab_common.contracts.jobs import Shape
+from refab_common.contracts.jobs.changes import NO_CHANGES, SpecChanges
+from refab_common.contracts.requests.updates import Updated, UpdateJobs
+from refab_common.contracts.workflows import WorkflowUpdated
+from refab_common.core import Core, handles
+from refab_common.errors import BadInput, RefabError, Refused
+from refab_common.indexes import Indexes
+from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.cluster.namespaces import Namespaces
+from refab_scheduler.domain.framework import Plugins
+from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
+from refab_scheduler.domain.jobs.specs import SameJobs
+from refab_scheduler.domain.jobs.store import JobStore
+from refab_scheduler.domain.jobs.workflows import WorkflowJobs
+from refab_scheduler.domain.model.jobs import JobRecord, Submission
+from refab_scheduler.domain.updates.admission import admit, check_changes
+from refab_scheduler.domain.updates.targets import (
+    Targets,
+    changes_for_running,
+    describe_results,
+    find_targets,
+    flags_of,
+    indexes_of,
+)
+from refab_scheduler.domain.updates.time_limits import TimeLimits
+
+MOST_WARNINGS = 10
+
+
+@dataclass(eq=False, repr=False)
+class JobUpdates:
+    """The part that updates jobs. It checks all the jobs of a request before it changes any of them.
+
+    A job that is on no worker changes at once. A job that is queued on a worker is recalled, and changes when it is
+    back. A running job gets only a new time limit or name.
+    """
+
+    _core: Core
+    _store: JobStore
+    _allocations: AllocationTable
+    _keys: IdempotencyKeys
+    _workflows: WorkflowJobs
+    _namespaces: Namespaces
+    _plugins: Plugins
+
+    @handles
+    def update_jobs(self, request: UpdateJobs) -> Updated:
+        if request.key and (accepted := self._keys.find(request)) and accepted.updated:
+            return accepted.updated
+        if not request.changes:
+            raise BadInput("nothing to change; give at least one option, such as --time")
+        targets = self._find(request)
+        groups = describe_results(request, targets)
+        warnings = self._check(request, targets)
+        for one in targets:
+            self._apply(request, one)
+        count = sum(group.jobs for group in groups if group.result not in ("running-unchanged", "ended"))
+        reply = Updated(id=request.job, jobs=count, groups=groups, warnings=warnings)
+        if request.key:
+            self._keys.add(request, IdempotencyRecord(0, count, self._core.now, updated=reply))
+        return reply
+
+    @handles
+    def workflow_updated(self, event: WorkflowUpdated) -> None:
+        """Updates the jobs that a workflow requested after the scheduler had updated its others."""
+        for submission in self._workflows.with_tickets(event.workflow, event.late_tickets):
+            # Such a job may have started meanwhile. It then stays as it is, like the workflow's other running jobs.
+            with suppress(RefabError):
+                self.update_jobs(UpdateJobs(job=str(submission.id), changes=event.changes, user=event.user))
+
+    def _find(self, request: UpdateJobs) -> list[Targets]:
+        targets = []
+        for id in request.workflow_jobs.submitted if request.workflow_jobs else (request.job,):
+            submission, index = self._store.find(id)
+            if submission:
+                check_changes(submission, index, request.changes)
+                targets.append(find_targets(self._store, self._allocations, submission, index))
+        return targets
+
+    # Checks
+
+    def _check(self, request: UpdateJobs, targets: Sequence[Targets]) -> tuple[str, ...]:
+        """Raises an error if any job cannot be updated, and otherwise returns warnings."""
+        _check_states(request, targets)
+        self._allocations.nodes.refresh()
+        for_running = changes_for_running(request)
+        warnings: list[str] = []
+        for one in targets:
+            submission = one.submission
+            groups = list(self._store.specs.preview(submission, one.waiting, request.changes))
+            groups += self._preview_on_workers(submission, one.recalled, request.changes)
+            groups += self._preview_on_workers(submission, one.running if for_running else [], for_running)
+            warnings += admit(self._plugins, submission, groups)
+            warnings += self._retries_used(one, request.changes)
+        if nodes := request.workflow_jobs:
+            for example in nodes.examples:
+                self._namespaces.check(example.namespace)
+                shape = Shape.of(example.spec, nodes.owner, example.namespace)
+                warnings += self._plugins.admit(PluginSubmission(example.spec, shape, _size_of(example.spec.indexes)))
+        if "time_limit" in for_running.values:
+            on_workers = [job for one in targets for job in one.running if job.allocation_id]
+            related = {one.submission.id for one in targets}
+            limits = TimeLimits(self._core, self._allocations, self._plugins)
+            warnings += limits.check(on_workers, for_running.values["time_limit"], related, request.by_operator)
+        return tuple(dict.fromkeys(warnings))[:MOST_WARNINGS]
+
+    def _preview_on_workers(
+        self, submission: Submission, jobs: Sequence[JobRecord], changes: SpecChanges
+    ) -> list[SameJobs]:
+        """The jobs as they will be once they have left their workers, with the changes that they are still to get."""
+        by_changes: dict[str, list[JobRecord]] = {}
+        for job in jobs:
+            by_changes.setdefault(job.next_changes.model_dump_json() if job.next_changes else "", []).append(job)
+        groups: list[SameJobs] = []
+        for alike in by_changes.values():
+            together = (alike[0].next_changes or NO_CHANGES) | changes
+            groups += self._store.specs.preview(submission, indexes_of(alike), together)
+        return groups
+
+    def _retries_used(self, targets: Targets, changes: SpecChanges) -> list[str]:
+        if (retries := changes.values.get("retries")) is None:
+            return []
+        jobs = self._store.records_among(targets.submission, targets.waiting)
+        used_up = [job for job in jobs if job.failures and job.failures >= retries]
+        return [f"job {job.id} has used up that many retries, so its next attempt is its last" for job in used_up[:1]]
+
+    # Changes
+
+    def _apply(self, request: UpdateJobs, targets: Targets) -> None:
+        submission = targets.submission
+        specs = self._store.specs
+        changes = request.changes
+        for same in list(specs.preview(submission, targets.waiting, changes)):
+            specs.change_shape(submission, same.indexes, same.shape)
+            self._store.announce_update(submission, same, changes, request.user)
+            self._store.request_placement(submission, same.indexes & submission.waiting)
+        specs.change_specs(submission, targets.waiting, changes)
+
+        self._change_on_leaving(submission, targets.recalled, changes, request.user, next_attempt=True)
+        self._allocations.recall([job for job in targets.recalled if not (job.recalled or job.eviction)])
+
+        if targets.running and (for_running := changes_for_running(request)):
+            self._change_on_leaving(submission, targets.running, for_running, request.user, next_attempt=False)
+            specs.change_specs(submission, indexes_of(targets.running), for_running)
+            if "time_limit" in for_running.values:
+                for job in targets.running:
+                    if job.allocation_id:
+                        self._allocations.change_time_limit(job, for_running.values["time_limit"])
+
+    def _change_on_leaving(
+        self, submission: Submission, jobs: Sequence[JobRecord], changes: SpecChanges, user: str, next_attempt: bool
+    ) -> None:
+        for same in self._preview_on_workers(submission, jobs, changes):
+            self._store.announce_update(submission, same, changes, user, next_attempt)
+        for job in jobs:
+            job.next_changes = ((job.next_changes or NO_CHANGES) | changes).without("name") or None
+            self._store.save_job(job)
+
+
+def _check_states(request: UpdateJobs, targets: Sequence[Targets]) -> None:
+    """Refuses an update if one of its options would reach no job at all."""
+    nodes = request.workflow_jobs
+    if (nodes and nodes.unsubmitted) or any(one.waiting or one.recalled for one in targets):
+        return
+    if not any(one.running for one in targets):
+        raise Refused(f"job {request.job} has already ended; `refab rescue` runs what failed again, with new options")
+    if fixed := request.changes.without(*changes_for_running(request).values):
+        if request.waiting_only:
+            raise Refused(f"job {request.job} is running, and only waiting jobs were to change")
+        raise Refused(
+            f"job {request.job} is running or being started, so {flags_of(fixed)} cannot change; only --time and "
+            "--name can. To change the rest, cancel it and give the options to `refab rescue`"
+        )
+
+
+def _size_of(indexes: str | None) -> int:
+    return len(Indexes.parse(indexes or "0"))

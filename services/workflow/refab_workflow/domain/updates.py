@@ -1,0 +1,113 @@
+"""Changes the options of the jobs that a workflow has yet to submit.
+
+A *vertex* is a node in memory, and its `link` is its stored description. An update is stored for the vertex that it
+names, and applies to every job within that vertex. So it costs the same however large the workflow is.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+
+from refab_common.bus.wire import PACKED_BYTES
+from refab_common.contracts.jobs import JobSpec, Shape
+from refab_common.contracts.jobs.changes import SpecChanges, check_changed_spec
+from refab_common.contracts.requests.updates import UnsubmittedJob, WorkflowJobsToUpdate
+from refab_common.contracts.workflows import Link, Work
+from refab_common.errors import BadInput
+from refab_common.job_options.updatable import UPDATABLE_FIELDS
+from refab_common.job_size import json_bytes
+from refab_workflow.domain.graph import Vertex, WorkflowGraph
+
+MOST_EXAMPLES = 200
+"""Jobs with further different needs are checked only when they are submitted."""
+_CHECKED_FIELDS = (*(name for name in UPDATABLE_FIELDS if name != "name"), *Shape.model_fields, "sandbox")
+
+
+def changes_for_jobs(graph: WorkflowGraph, top: Vertex, changes: SpecChanges) -> SpecChanges:
+    """A name that is given to a whole workflow is not for its jobs."""
+    return changes.without("name") if top is graph.root else changes
+
+
+def store_update(graph: WorkflowGraph, top: Vertex, changes: SpecChanges) -> None:
+    """The caller saves the workflow."""
+    workflow = graph.workflow
+    if top is graph.root and "name" in changes.values:
+        workflow.name = top.name = changes.values["name"] or "workflow"
+    changes = changes_for_jobs(graph, top, changes)
+    for number, earlier in list(workflow.updates.items()):
+        vertex = graph.vertices.get(number)
+        if vertex and top in vertex.enclosing_groups():  # An inner update would otherwise override this later one.
+            workflow.updates[number] = earlier.without(*changes.values)
+    workflow.updates[top.number] = workflow.updates.get(top.number, changes) | changes
+    workflow.updates = {number: one for number, one in workflow.updates.items() if one}
+
+
+def with_jobs_under_way(top: Vertex) -> Iterator[Vertex]:
+    """The vertices within `top` whose main job has been requested and has not ended."""
+    return (vertex for vertex in (top, *top.all_members()) if vertex.progress.stage == "job")
+
+
+def job_of(vertex: Vertex) -> str | None:
+    """The id of the job of the vertex's current step, once the scheduler has reported it."""
+    return str(vertex.progress.jobs[-1]) if vertex.progress.job_state and vertex.progress.jobs else None
+
+
+def preview_update(graph: WorkflowGraph, top: Vertex, changes: SpecChanges) -> WorkflowJobsToUpdate:
+    with_jobs = [one for one in (top, *top.all_members()) if one.link.kind in ("job", "file") and not one.members]
+    ended = {one for one in with_jobs if _is_past_its_job(one)}
+    submitted = {one: job for one in with_jobs_under_way(top) if (job := job_of(one))}
+    unsubmitted = [one for one in with_jobs if one not in ended and one not in submitted]
+    changes = changes_for_jobs(graph, top, changes)
+    return WorkflowJobsToUpdate(
+        owner=graph.workflow.owner,
+        submitted=tuple(submitted.values()),
+        unsubmitted=len(unsubmitted),
+        examples=_examples(graph, ((one.link, graph.changes_of(one) | changes) for one in unsubmitted)),
+        ended=len(ended),
+    )
+
+
+def _is_past_its_job(vertex: Vertex) -> bool:
+    has_ended = vertex.has_ended or vertex.has_succeeded or vertex.failed_ancestor
+    return bool(has_ended or vertex.progress.stage == "post" or any(g.has_ended for g in vertex.enclosing_groups()))
+
+
+def preview_rescue(graph: WorkflowGraph, changes: SpecChanges, corrected: list[Link] | None) -> WorkflowJobsToUpdate:
+    """`corrected` is the graph that the rescue brings, if it brings one."""
+    vertices = {vertex.name: vertex for vertex in graph.root.all_members()}
+    if corrected is None:
+        nodes = [(vertex.link, vertex) for vertex in vertices.values()]
+    else:
+        nodes = [(link, vertices.get(link.name, graph.root)) for link in corrected]
+    changes = changes_for_jobs(graph, graph.root, changes)
+    to_run = [(link, graph.changes_of(vertex) | changes) for link, vertex in nodes if not vertex.has_succeeded]
+    return WorkflowJobsToUpdate(owner=graph.workflow.owner, unsubmitted=len(to_run), examples=_examples(graph, to_run))
+
+
+def _examples(graph: WorkflowGraph, nodes: Iterable[tuple[Link, SpecChanges]]) -> tuple[UnsubmittedJob, ...]:
+    """Checks one changed job for each different set of needs, and returns those jobs."""
+    examples: dict[str, UnsubmittedJob] = {}
+    size = 0
+    for link, changes in nodes:
+        if link.kind != "job":
+            continue
+        # Plain JSON is compared, because making a model for every node would be slow in a large workflow.
+        task = json.loads(link.work)["job"]
+        key = repr(([task["spec"].get(name) for name in _CHECKED_FIELDS], task.get("namespace"), changes.values))
+        if key not in examples:
+            spec = _changed_spec(link, changes)
+            examples[key] = UnsubmittedJob(spec=spec, namespace=task.get("namespace") or graph.workflow.namespace)
+            size += json_bytes(spec)
+        if len(examples) == MOST_EXAMPLES or size > PACKED_BYTES:
+            break
+    return tuple(examples.values())
+
+
+def _changed_spec(link: Link, changes: SpecChanges) -> JobSpec:
+    task = Work.model_validate_json(link.work).job
+    assert task
+    changed = changes.applied_to(task.spec)
+    try:
+        check_changed_spec(task.spec, changed)
+    except BadInput as error:
+        raise BadInput(f"the node {link.name}: {error}") from None
+    return changed
