@@ -61,7 +61,7 @@ def wait_with_bar(client: Client, ids: Sequence[str], timeout: float | None = No
                     draw("")
                     with suppress(RefabError):
                         for id in ids[:MOST_JOBS_EXPLAINED]:
-                            pools.report(client.why(id))
+                            pools.report(client.why(id, failures=False))
             draw(format_bar(progress.jobs)[: shutil.get_terminal_size().columns - 1])
     finally:
         draw("")
@@ -85,7 +85,7 @@ def check_succeeded(client: Client, ids: Sequence[str], progress: Progress) -> N
     if not progress.settled:
         raise RefabError(f"timed out with {format_counts(progress.jobs)}; the jobs carry on")
     if progress.jobs["succeeded"] < sum(progress.jobs.values()):
-        explanations = [client.why(id) for id in ids[:MOST_JOBS_EXPLAINED]]
+        explanations = [client.why(id, failures=False) for id in ids[:MOST_JOBS_EXPLAINED]]
         reasons = [f"\n{why.id} {why.state}: {why.message}" for why in explanations if why.state != "succeeded"]
         raise RefabError(f"{format_counts(progress.jobs)}; see `refab why ID`{''.join(reasons)}")
 
@@ -113,7 +113,7 @@ def follow_job(client: Client, id: str, relay: Callable[[Client, str], bool]) ->
         notice(f"refab: {warning}")
     # A plain non-zero exit speaks for itself, as it would in a shell.
     if not (job.state == "failed" and job.attempts and job.attempts[-1].outcome == "exited"):
-        why = client.why(id)
+        why = client.why(id, failures=False)
         notice(f"refab: job {id} {why.state}: {why.message}" + (f"\nrefab: {why.advice}" if why.advice else ""))
     return (_status_of_gang(client, id) if job.spec.gang else job.exit_code) or 1
 
@@ -144,7 +144,7 @@ class PendingNotices:
         """Asks why the job waits, and prints a new cause. Returns whether the job may still be pending."""
         is_pending = True
         with suppress(RefabError):  # The caller decides when the cluster has been unreachable for too long.
-            why = self._client.why(self._id)
+            why = self._client.why(self._id, failures=False)
             is_pending = why.state == "pending"
             if is_pending and why.code != self._reported:
                 self._reported = why.code

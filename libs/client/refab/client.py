@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import time
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -16,12 +15,14 @@ from refab.calls.attempts import LATEST_ATTEMPTS
 from refab.calls.hardware import HardwareCalls
 from refab.calls.hosts import HostCalls
 from refab.calls.namespaces import NamespaceCalls
+from refab.calls.output import OutputCalls
+from refab.calls.output import OutputLost as OutputLost
 from refab.calls.pools import PoolCalls
 from refab.calls.submitting import SubmitCalls, make_submission
 from refab.calls.watching import WatchingCalls
 from refab.calls.workflows import WorkflowCalls
 from refab.connection import CALL_RETRY_TIMEOUT, WATCH_RETRY_TIMEOUT, checked_id, with_query
-from refab.replies import LogPiece, SetAside, Status, SubmittedJob, Wait
+from refab.replies import SetAside, Status, SubmittedJob, Wait
 from refab.signature import with_job_keywords
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job
@@ -44,35 +45,20 @@ Moment = datetime | float | str
 log = logging.getLogger(__name__)
 
 
-class OutputLost(RefabError):
-    """Part of a job's output is missing from what the cluster has stored."""
-
-    code = "output-lost"
-
-    @classmethod
-    def of(cls, losses: Counter[tuple[str, int, str | None]]) -> "OutputLost":
-        """Makes the error from counts of missing bytes, by job, attempt and the reason why they are gone for good.
-
-        Without a reason, the bytes may still arrive. A count of 0 means all of the job's output.
-        """
-        may_yet_arrive = "not here, but may yet arrive if the job's node comes back or the monitor's disk gets room"
-        lines = []
-        for (job, attempt, cause), count in losses.items():
-            size = f"{'' if cause else 'the last '}{count} {'byte' if count == 1 else 'bytes'}"
-            part = f"{size} of job {job}, attempt {attempt}: {cause or may_yet_arrive}"
-            lines.append(part if count else f"all of job {job}: {cause}")
-        if len(lines) > 3:
-            total = f", {losses.total()} bytes in all" if all(losses.values()) else ""
-            lines[3:] = [f"and {len(lines) - 3} more{total}"]
-        return cls("output is missing: " + "; ".join(lines))
-
-
 class Client(
-    AccountCalls, HardwareCalls, HostCalls, NamespaceCalls, PoolCalls, SubmitCalls, WatchingCalls, WorkflowCalls
+    AccountCalls,
+    HardwareCalls,
+    HostCalls,
+    NamespaceCalls,
+    OutputCalls,
+    PoolCalls,
+    SubmitCalls,
+    WatchingCalls,
+    WorkflowCalls,
 ):
     """A connection to one Refab cluster. Threads can share it.
 
-    The methods about jobs, their output and events are defined here, and each base class adds those of one other topic.
+    The methods about jobs and events are defined here, and each base class adds those of one other topic.
     `FileCalls`, `ImageBuildCalls` and `UsageCalls` come in through the classes that need them.
     """
 
@@ -168,62 +154,13 @@ class Client(
         ]
         return list(map(self._with_all_attempts, jobs)) if all_attempts else jobs
 
-    def why(self, id: str) -> Explanation:
-        """Says why a job waits, is held or has failed, and what would change that."""
-        return self._call(Explanation, f"/jobs/{checked_id(id)}/why")
+    def why(self, id: str, *, failures: bool = True) -> Explanation:
+        """Says why a job waits, is held or has failed, and what would change that.
 
-    def logs(self, id: str, stderr: bool = False, *, tail: int | None = None, attempt: int | None = None) -> bytes:
-        """Returns the output of all attempts in order, or of one. `tail` keeps only the last lines of each job."""
-        return b"".join(self.stream_logs(id, stderr, tail=tail, attempt=attempt))
-
-    def stream_logs(
-        self,
-        id: str,
-        stderr: bool = False,
-        follow: bool = False,
-        *,
-        tail: int | None = None,
-        attempt: int | None = None,
-    ) -> Iterator[bytes]:
-        """Yields the output, and with `follow` goes on until the job has ended or is held.
-
-        If some bytes are missing, it raises OutputLost after it has yielded the rest.
+        Its `failures` groups the failed jobs by their cause and their last line of stderr. For a large array that takes
+        a moment, which `failures=False` saves.
         """
-        losses: Counter[tuple[str, int, str | None]] = Counter()
-        for piece in self.log_pieces(id, stderr, follow, tail=tail, attempt=attempt):
-            if piece.data:
-                yield piece.data
-            if piece.missing or piece.cause:
-                losses[piece.job, piece.attempt, piece.cause] += piece.missing
-        if losses:
-            raise OutputLost.of(losses)
-
-    def log_pieces(
-        self,
-        id: str,
-        stderr: bool = False,
-        follow: bool = False,
-        cursor: str | None = None,
-        *,
-        tail: int | None = None,
-        attempt: int | None = None,
-    ) -> Iterator[LogPiece]:
-        """Yields the output in pieces that name their job, attempt and file.
-
-        Pass a piece's `cursor` to go on after it.
-        """
-        route = f"/jobs/{checked_id(id)}/logs"
-        stream = "stderr" if stderr else "stdout"
-
-        def path() -> str:
-            return with_query(
-                route, stream=stream, follow=follow, pieces=True, cursor=cursor, tail=tail, attempt=attempt
-            )
-
-        for line in self._resumable_lines(path, WATCH_RETRY_TIMEOUT if follow else CALL_RETRY_TIMEOUT):
-            piece = LogPiece.model_validate_json(line)
-            cursor = piece.cursor
-            yield piece
+        return self._call(Explanation, f"/jobs/{checked_id(id)}/why" + ("" if failures else "?failures=false"))
 
     def read_terminal(self, id: str, offset: int = 0, patience: float = LONGEST_POLL) -> TerminalChunk:
         """Returns what a job's terminal has shown from `offset` on. It waits up to `patience` seconds for output."""

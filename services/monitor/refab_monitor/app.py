@@ -10,15 +10,17 @@ from refab_common.contracts.requests.monitor import (
     GetPeaks,
     GetProfile,
     GetSeries,
+    LastLines,
     OutputChunk,
     Peak,
     Peaks,
+    ReadLastLines,
     ReadOutput,
 )
 from refab_common.contracts.usage import PACE, Profile, Series
 from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.service import Service, SessionTask
+from refab_common.runtime.service import Service, SessionTask, handles_unlocked
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.system.retention import Retention
 from refab_monitor import usage
@@ -75,6 +77,10 @@ class Monitor(Service[MonitorCore]):
     @handles
     async def read_output(self, query: ReadOutput) -> OutputChunk:
         return await self._output.read(query)
+
+    @handles_unlocked
+    async def read_last_lines(self, query: ReadLastLines) -> LastLines:
+        return await self._output.read_last_lines(query)
 
     def session_tasks(self) -> list[SessionTask]:
         """The tasks that run during each session, which is one connection to the bus."""

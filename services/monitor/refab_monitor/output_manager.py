@@ -20,12 +20,13 @@ from refab_common.bus.streams import CONTROL_STREAM, OUTPUT_STREAM, Session
 from refab_common.bus.wire import unpack
 from refab_common.contracts.events import OutputDiscarded
 from refab_common.contracts.output import Gap, Piece, Shipment, Synced
-from refab_common.contracts.requests.monitor import OutputChunk, ReadOutput
+from refab_common.contracts.requests.monitor import LastLines, OutputChunk, ReadLastLines, ReadOutput
 from refab_common.contracts.requests.scheduler import FindExpiredJobs
 from refab_common.errors import RefabError
 from refab_common.runtime.waiters import Waiters
 from refab_common.subjects import EVENTS, OUTPUT
 from refab_common.system.retention import Retention
+from refab_monitor.last_lines import read_last_line
 from refab_monitor.output import OutputFiles, StreamFiles, decompressed
 from refab_monitor.output_cleanup import OutputCleaner
 
@@ -71,6 +72,10 @@ class OutputManager:
         if isinstance(found, Gap):
             return OutputChunk(data=b"", gap=found, length=length, path=str(path))
         return OutputChunk(data=found, length=length, path=str(path))
+
+    async def read_last_lines(self, query: ReadLastLines) -> LastLines:
+        lines = await asyncio.to_thread(lambda: tuple(read_last_line(self._files, end) for end in query.ends))
+        return LastLines(lines=lines)
 
     async def _wait_for_output(self, path: Path, query: ReadOutput) -> None:
         def has_output() -> bool:

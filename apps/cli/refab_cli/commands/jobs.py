@@ -1,9 +1,7 @@
-"""The commands that list and explain jobs, wait for them, fetch their results, and change them."""
+"""The commands that list and show jobs, wait for them, fetch their results, and change them."""
 
 import shlex
-import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -30,11 +28,9 @@ from refab_cli.output import (
     say,
 )
 from refab_cli.parameters import JobId, JsonFlag, WaitFlag, argument, flag, option
-from refab_common.errors import RefabError, Refused
 from refab_common.units import format_duration, format_size, parse_duration, plural
 
 if TYPE_CHECKING:
-    from refab.replies import WaitPart
     from refab_common.contracts.jobs import Attempt, Job
 
 _STATE_HELP = "List only pending, running, held, succeeded, failed or cancelled jobs."
@@ -156,72 +152,6 @@ def _print_job(job: "Job") -> None:
 
 
 @app.command()
-def why(id: JobId, json: JsonFlag = False) -> None:
-    """Say why a job waits, is held or failed, and what it has waited for."""
-    client = refab.Client()
-    explanation = client.why(id)
-    waited = None
-    try:
-        with suppress(Refused):  # It has not started, is an array, or its events are gone.
-            waited = client.waited(id)
-    except RefabError as error:
-        notice(f"warning: {error}")
-    if json:
-        print_json(explanation.model_dump(mode="json") | {"waited": waited})
-        return
-    say(f"{explanation.id} {explanation.state}: {explanation.message}")
-    details = {
-        "Ruled out": [f"{plural(count, 'node')}: {reason}" for reason, count in explanation.nodes.items()],
-        "Nearest miss": explanation.nearest_miss,
-        **{f"Pool {name}": note.message.splitlines() for name, note in explanation.pools.items()},
-        "Waits behind": explanation.ahead and f"job {explanation.ahead}",
-        "Queued before it": f"{plural(explanation.jobs_ahead, 'job')} of its kind" if explanation.jobs_ahead else None,
-        "Expected start": _format_expected_start(explanation.expected_start),
-        "Smallest change": explanation.change,
-        "Waited": waited and [format_duration(waited.seconds), *map(_wait_part, waited.parts)],
-    }
-    print_fields(details, indent="  ")
-    if explanation.advice and explanation.advice != explanation.change:
-        say(explanation.advice)
-
-
-def _wait_part(part: "WaitPart") -> str:
-    """Formats one stretch of the time that a job waited, with what it was waiting for."""
-    return f"{format_duration(part.seconds):>8}  {part.cause:10}  {part.detail}"
-
-
-@app.command()
-def logs(
-    id: JobId,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or is held.")] = False,
-    stderr: Annotated[bool, flag("--stderr", "Print standard error in place of standard output.")] = False,
-    tail: Annotated[int | None, option("N", "Print only the last N lines of each job.", min=0)] = None,
-    attempt: Annotated[int | None, option("N", "Print only this attempt. The first is 1.", min=1)] = None,
-    json: JsonFlag = False,
-) -> None:
-    """Print a job's output, byte for byte."""
-    from refab import OutputLost
-
-    chunks = refab.Client().stream_logs(id, stderr, follow, tail=tail, attempt=attempt)
-    if json:
-        kept = bytearray()
-        loss = None
-        try:
-            for chunk in chunks:
-                kept += chunk
-        except OutputLost as error:
-            loss = error
-        text = kept.decode(errors="replace")
-        print_json({"id": id, "stream": "stderr" if stderr else "stdout", "text": text, "missing": loss and str(loss)})
-        if loss:
-            raise loss
-        return
-    for chunk in chunks:
-        sys.stdout.buffer.write(chunk)
-        sys.stdout.buffer.flush()
-
-
-@app.command()
 def rescue(
     id: Annotated[str, argument("ID", "Name a workflow, an array or a job.")],
     wait: WaitFlag = False,
@@ -293,13 +223,6 @@ def _elapsed(attempt: "Attempt | None") -> str | None:
     if attempt is None or attempt.started_at is None:
         return None
     return format_duration(max(0, (attempt.ended_at or time.time()) - attempt.started_at))
-
-
-def _format_expected_start(start: float | None) -> str | None:
-    if start is None:
-        return None
-    left = start - time.time()
-    return f"{format_time(start)}, " + (f"in {format_duration(left)}" if left >= 1 else "any moment now")
 
 
 @app.command()

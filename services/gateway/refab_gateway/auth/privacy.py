@@ -42,8 +42,10 @@ def _outline(job: Job) -> Job:
     no_files = {"outputs": None, "checkpoint": None}
     changes = {
         "spec": JobSpec.model_construct(command=(HIDDEN,), folder=f"/{HIDDEN}", **public),
-        "reason": job.reason if _only_waits(job.state, job.reason) else _code_only(job.reason),
-        "attempts": tuple(one.model_copy(update=no_files | {"reason": _code_only(one.reason)}) for one in job.attempts),
+        "reason": job.reason if _only_waits(job.state, job.reason) else _code_only_if_any(job.reason),
+        "attempts": tuple(
+            one.model_copy(update=no_files | {"reason": _code_only_if_any(one.reason)}) for one in job.attempts
+        ),
     }
     return job.model_copy(update=changes)
 
@@ -62,7 +64,7 @@ def visible_workflow(caller: Caller, view: workflows.WorkflowView) -> workflows.
 def visible_graph(caller: Caller, view: workflows.WorkflowView, graph: workflows.Graph) -> workflows.Graph:
     if caller.may_read(view):
         return graph
-    nodes = tuple(node.model_copy(update={"reason": _code_only(node.reason)}) for node in graph.nodes)
+    nodes = tuple(node.model_copy(update={"reason": _code_only_if_any(node.reason)}) for node in graph.nodes)
     return workflows.Graph(workflow=graph.workflow and visible_workflow(caller, view), nodes=nodes, next=graph.next)
 
 
@@ -72,7 +74,7 @@ def visible_pools(caller: Caller, pools: tuple[PoolView, ...]) -> tuple[PoolView
         return pools
     hidden: dict[str, object] = {"addresses": (), "folder": None, "setup": "", "refab": None, "options": {}}
     return tuple(
-        pool.model_copy(update={"spec": pool.spec.model_copy(update=hidden), "reason": _code_only(pool.reason)})
+        pool.model_copy(update={"spec": pool.spec.model_copy(update=hidden), "reason": _code_only_if_any(pool.reason)})
         for pool in pools
     )
 
@@ -100,9 +102,13 @@ def _only_waits(state: State, reason: Reason | None) -> bool:
     return state == "pending" and not (reason and reason.code == "gang-broken")
 
 
-def _code_only(reason: Reason | None) -> Reason | None:
+def _code_only_if_any(reason: Reason | None) -> Reason | None:
+    return reason and code_only(reason)
+
+
+def code_only(reason: Reason) -> Reason:
     """Replaces the reason's message, which may be private, with the words of its code."""
-    return reason and Reason(code=reason.code, message=_in_words(reason.code))
+    return Reason(code=reason.code, message=_in_words(reason.code))
 
 
 def _in_words(code: str) -> str:

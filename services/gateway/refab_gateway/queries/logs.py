@@ -2,16 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from pydantic import Field
 from pydantic_core import to_json
 
+from refab_common.contracts.api.output_labels import OutputLabeller
 from refab_common.contracts.api.replies import LogPiece
 from refab_common.contracts.base import Model
-from refab_common.contracts.jobs import Attempt, Job, Stream, job_id, parse_job_id
+from refab_common.contracts.jobs import Attempt, Job, State, Stream, job_id, parse_job_id
 from refab_common.contracts.requests.monitor import MOST_OUTPUT_BYTES, OutputChunk, ReadOutput
 from refab_common.contracts.requests.scheduler import AwaitJob, GetJob, ListJobs
 from refab_common.errors import NotFound, RefabError
@@ -44,40 +45,62 @@ class LogQuery(Model):
     """Send JSON Lines of LogPiece instead of the bare bytes. Pieces can be resumed, and say what is missing."""
     cursor: str | None = Field(default=None, pattern=r"^[0-9.]{1,29}:[1-9][0-9]{0,8}:[0-9]{1,18}$")
     """Where to resume, as JOB:ATTEMPT:OFFSET. Each piece has the cursor of its own end."""
+    state: tuple[State, ...] = ()
+    """Send only the jobs that are in one of these states when the gateway comes to them."""
+    label: bool = False
+    """Begin each line of the bare bytes with its job and attempt."""
 
 
-async def send_logs(backend: Backend, caller: Caller, id: str, query: LogQuery, write: Write) -> None:
-    def check_attempt(job: Job) -> None:
-        if job.id == id and job.attempt_count < (query.attempt or 0):
-            raise NotFound(f"job {id} has no attempt {query.attempt}; it has had {job.attempt_count}")
+class SeveralLogsQuery(LogQuery):
+    """Which part of several jobs' output to send, and in which form."""
 
+    job: tuple[str, ...] = Field(min_length=1, max_length=1000)
+
+
+async def send_logs(backend: Backend, caller: Caller, ids: Sequence[str], query: LogQuery, write: Write) -> None:
+    for id in ids[1:]:  # These are checked before the reply begins, so that its status can be 403 or 404.
+        caller.check_may_read(await get_job(backend, id))
     sender = _LogSender(backend, query, write)
-    first, attempt, offset = (query.cursor or ":1:0").split(":")
     try:
-        async for job in _jobs_from(backend, id, first, query.follow, sender.begin_reply):
-            if isinstance(job, str):
-                await sender.report_expired(job)
-                continue
-            caller.check_may_read(job)  # The jobs of a workflow can be in several namespaces.
-            # Unless the attempt may yet come, it is checked before the reply begins, so that the status can be 404.
-            if not (query.follow and job.state in ("pending", "running")):
-                check_attempt(job)
-            position = (int(attempt), int(offset)) if job.id == first else None
-            check_attempt(await sender.send(job, position))
+        for id in ids:
+            await _send_logs_of(backend, caller, id, query, sender)
+            query = query.model_copy(update={"cursor": None})
+        await sender.end_last_line()
     finally:
         sender.close()
 
 
+async def _send_logs_of(backend: Backend, caller: Caller, id: str, query: LogQuery, sender: "_LogSender") -> None:
+    def check_attempt(job: Job) -> None:
+        if job.id == id and job.attempt_count < (query.attempt or 0):
+            raise NotFound(f"job {id} has no attempt {query.attempt}; it has had {job.attempt_count}")
+
+    first, attempt, offset = (query.cursor or ":1:0").split(":")
+    async for job in _jobs_from(backend, id, first, query, sender.begin_reply):
+        if isinstance(job, str):
+            await sender.report_expired(job)
+            continue
+        caller.check_may_read(job)  # The jobs of a workflow can be in several namespaces.
+        # A job whose output is being resumed had a wanted state when that output began.
+        if query.state and job.state not in query.state and job.id != first:
+            continue
+        # Unless the attempt may yet come, it is checked before the reply begins, so that the status can be 404.
+        if not (query.follow and job.state in ("pending", "running")):
+            check_attempt(job)
+        position = (int(attempt), int(offset)) if job.id == first else None
+        check_attempt(await sender.send(job, position))
+
+
 async def _jobs_from(
-    backend: Backend, id: str, first: str, follow: bool, before_waiting: Callable[[], Awaitable[None]]
+    backend: Backend, id: str, first: str, query: LogQuery, before_waiting: Callable[[], Awaitable[None]]
 ) -> AsyncIterator[Job | str]:
     """Yields the jobs that `id` stands for, beginning with `first`. Of a workflow's expired job it yields the id."""
     asked_for = await get_job(backend, id)
     if is_workflow_or_node(asked_for):
-        async for member in submissions_of(backend, id, first, before_waiting if follow else None):
+        async for member in submissions_of(backend, id, first, before_waiting if query.follow else None):
             first_in_member = first if first.partition(".")[0] == member else ""
             try:
-                async for one in _jobs_from(backend, member, first_in_member, follow, before_waiting):
+                async for one in _jobs_from(backend, member, first_in_member, query, before_waiting):
                     yield one
             except NotFound:
                 yield member
@@ -89,9 +112,11 @@ async def _jobs_from(
     if first:
         after = job_id(parse_job_id(id)[0], parse_job_id(first)[1] or 0)
         yield await backend.ask(GetJob(job=after))
+    state = query.state[0] if len(query.state) == 1 else None
     while True:
         # `tried` leaves out the jobs that no worker has had yet, and that so have no output.
-        page = await backend.ask(ListJobs(job=id, after=after, limit=100, tried=not follow, compact=True))
+        listing = ListJobs(job=id, state=state, after=after, limit=100, tried=not query.follow, compact=True)
+        page = await backend.ask(listing)
         for job in page.jobs:
             yield job
         if (after := page.next) is None:
@@ -110,6 +135,7 @@ class _LogSender:
         self._backend = backend
         self._query = query
         self._write_to_client = write
+        self._labeller = OutputLabeller()
         self._is_writing = False
         self._keeping_alive: asyncio.Task[None] | None = None
         self._late_output_timeout = LATE_OUTPUT_SECONDS
@@ -132,6 +158,10 @@ class _LogSender:
     async def begin_reply(self) -> None:
         """Sends the reply's status before a long wait. From then on, the gateway keeps the connection alive."""
         await self._write_to_client(b"\n" if self._query.pieces else b"")
+
+    async def end_last_line(self) -> None:
+        if newline := self._labeller.finish():
+            await self._write(newline)
 
     def close(self) -> None:
         if self._keeping_alive:
@@ -312,7 +342,8 @@ class _LogSender:
         if chunk.gap:
             await self._report_missing(chunk.gap.end, chunk.gap.cause)
         elif not self._query.pieces:
-            await self._write(chunk.data)
+            is_labelled = self._query.label
+            await self._write(self._labeller.label(self._job, self._attempt, chunk.data) if is_labelled else chunk.data)
         elif chunk.data:
             await self._write_piece(data=chunk.data, path=chunk.path)
 

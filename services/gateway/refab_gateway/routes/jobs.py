@@ -35,8 +35,9 @@ from refab_gateway.http.routing import RouteGroup
 from refab_gateway.queries import job_changes, jobs
 from refab_gateway.queries.attempts import MOST_ATTEMPTS, page_with_attempts, with_attempts
 from refab_gateway.queries.cluster import with_pools
+from refab_gateway.queries.failures import with_failures
 from refab_gateway.queries.job_ids import normal_job_id
-from refab_gateway.queries.logs import LogQuery, send_logs
+from refab_gateway.queries.logs import LogQuery, SeveralLogsQuery, send_logs
 from refab_gateway.routes.parameters import (
     CurrentBackend,
     CurrentCaller,
@@ -149,12 +150,18 @@ async def list_attempts(
 
 
 @group.get("/jobs/{id}/why", role="viewer")
-async def why(id: JobId, backend: CurrentBackend, caller: CurrentCaller) -> Explanation:
-    """Explain why a job waits, is held or has failed."""
+async def why(id: JobId, backend: CurrentBackend, caller: CurrentCaller, failures: bool = True) -> Explanation:
+    """Explain why a job waits, is held or has failed.
+
+    The reply's `failures` groups the first 5,000 failed jobs by their cause and their last line of stderr. With
+    `failures=false` that work is left out.
+    """
     explanation = await with_pools(backend, caller, await jobs.explain_job(backend, id))
-    if caller.is_operator:
+    if caller.is_operator and not failures:
         return explanation
-    return visible_explanation(caller, await jobs.get_job(backend, explanation.id), explanation)
+    job = await jobs.get_job(backend, explanation.id)
+    explanation = visible_explanation(caller, job, explanation)
+    return await with_failures(backend, caller, job, explanation) if failures else explanation
 
 
 @group.get("/jobs/{id}/waited", role="viewer")
@@ -194,8 +201,20 @@ async def logs(id: JobId, query: FromQuery[LogQuery], backend: CurrentBackend, c
     With `pieces=true` it is JSON Lines of
     `{job, attempt, data, missing, cause, path, cursor}`, where `data` is URL-safe base64 and `cursor` resumes after the
     piece. A `cause` with no `missing` stands for a workflow's job whose record has expired.
+    `state`, which can be repeated, keeps only the jobs in those states. With `label=true`, each line of the bare bytes
+    begins with its job and attempt.
     """
-    return StreamedResponse(partial(send_logs, backend, caller, id, query), JSON_LINES if query.pieces else BYTES)
+    return StreamedResponse(partial(send_logs, backend, caller, [id], query), JSON_LINES if query.pieces else BYTES)
+
+
+@group.get("/logs", role="viewer", media_types=(BYTES, JSON_LINES))
+async def several_logs(query: FromQuery[SeveralLogsQuery], backend: CurrentBackend, caller: CurrentCaller) -> Response:
+    """Stream the output of several jobs, one after another.
+
+    Repeat `job` for each id. The other parameters are those of `/jobs/{id}/logs`, and `cursor` applies to the first id.
+    """
+    ids = list(dict.fromkeys([await normal_job_id(backend, id) for id in query.job]))
+    return StreamedResponse(partial(send_logs, backend, caller, ids, query), JSON_LINES if query.pieces else BYTES)
 
 
 JobAction = Literal["cancel", "hold", "release", "rescue"]

@@ -72,3 +72,38 @@ class ReadOutput(Query[OutputChunk], wire_type="read-output"):
     offset: int = Field(default=0, ge=0)
     size: int = Field(default=MOST_OUTPUT_BYTES, ge=0, le=MOST_OUTPUT_BYTES)
     patience: float = Field(default=0, ge=0, le=LONGEST_WAIT_SECONDS)
+
+
+MOST_LAST_LINES = 250
+LONGEST_LAST_LINE = 800
+"""With this many characters in each line, `MOST_LAST_LINES` lines still fit in one message."""
+
+
+class StreamEnd(Model):
+    """Names the end of one stream of an attempt that is over."""
+
+    job: str
+    attempt: int = Field(ge=1)
+    stream: Stream
+    length: int | None = None
+    """How many bytes the attempt wrote, if that is known."""
+
+
+class LastLine(Model):
+    """The last line of a stream that is not blank, as printable text, or else the reason why there is none."""
+
+    text: str | None = None
+    no_line_reason: str | None = None
+    may_arrive: bool = False
+    """The monitor does not have the end of the stream yet."""
+
+
+class LastLines(Model):
+    lines: tuple[LastLine, ...]
+
+
+class ReadLastLines(Query[LastLines], wire_type="read-last-lines"):
+    """Returns the last line of each stream, in the order of `ends`."""
+
+    service = "monitor"
+    ends: tuple[StreamEnd, ...] = Field(max_length=MOST_LAST_LINES)

@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from refab_common.contracts.base import Command, Digest, Done, Model, Name, Query, Reason, Time
 from refab_common.contracts.jobs import Attempt, Job, JobSpec, State
+from refab_common.contracts.jobs.failures import FailureGroup
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import RefabError
@@ -280,6 +281,10 @@ class Explanation(Reason):
     """The smallest change to the job that would let it run now."""
     pools: dict[str, Reason] = Field(default_factory=dict)
     """The state of each pool whose workers could run the job. The code is `ready`, or names the pool's problem."""
+    failures: tuple[FailureGroup, ...] = ()
+    """The jobs that have failed so far, in groups of those that failed alike. The largest group comes first."""
+    has_more_failures: bool = False
+    """There are too many failures to group them all, so `failures` has only the first."""
 
 
 class ExplainJob(Query[Explanation], wire_type="explain-job"):

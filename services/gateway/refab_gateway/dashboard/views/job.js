@@ -39,7 +39,7 @@ export function job(scope, query, id) {
   scope.repeat(async () => {
     const [found, explanation, older] = await Promise.all([
       scope.get(path, { max_attempts: ATTEMPTS_PER_PAGE }),
-      scope.get(`${path}/why`),
+      scope.get(`${path}/why`, { failures: false }),
       query.attempts && scope.get(`${path}/attempts`, { after: query.attempts - 1, limit: ATTEMPTS_PER_PAGE }),
     ]);
     me.user ??= (await scope.get("whoami")).user;
