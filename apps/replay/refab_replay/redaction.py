@@ -165,7 +165,7 @@ class _Survey(_Blanker):
 
     def marked(self, mark: Sensitive, value: Any, model: Any, parent: JsonObject) -> Any:
         if mark is Sensitive.USER:
-            self.user_names.add(str(value))
+            self.user_names.update(value if isinstance(value, list) else [str(value)])
         elif mark is Sensitive.USER_AND_WORDS:
             self.user_names.add(value.partition("/")[0])
         return super().marked(mark, value, model, parent)
@@ -239,6 +239,8 @@ class _Redactor(_Blanker):
         return self._pseudonyms.in_id(text)
 
     def marked(self, mark: Sensitive, value: Any, model: Any, parent: JsonObject) -> Any:
+        if mark is Sensitive.USER and isinstance(value, list):
+            return [self._pseudonyms.users[name] for name in value]
         if mark is Sensitive.USER:
             return self._pseudonyms.users[str(value)]
         if mark in (Sensitive.USER_AND_ID, Sensitive.USER_AND_WORDS):

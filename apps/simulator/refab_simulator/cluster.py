@@ -16,6 +16,7 @@ from refab_common.contracts.policy import Namespace, Policy
 from refab_common.contracts.requests.accelerator import AddImage, ChangeRegions
 from refab_common.contracts.requests.inventory import ChangeNode, DeviceView, NodePage, NodeView
 from refab_common.contracts.requests.scheduler import ChangeJob, Explanation, SetNamespace, SubmitJob, Submitted
+from refab_common.contracts.reservations import AddReservation, AdvanceReservation, RemoveReservation, ReservationSpec
 from refab_common.contracts.resources import Device, Gpu, Image, Node, Region
 from refab_common.contracts.worker_features import WORKER_FEATURES
 from refab_common.units import parse_size
@@ -133,6 +134,22 @@ class MemoryCluster(Bus):
 
     def set_namespace(self, name: str, **rules: Any) -> None:
         self._ask_and_settle(SetNamespace(namespace=Namespace(name=name, **rules)))
+
+    def add_reservation(self, name: str, start: float, duration: float, **spec: Any) -> AdvanceReservation:
+        """Books resources as an operator. `spec` takes the other fields of `ReservationSpec`.
+
+        Without `users` or a `namespace`, the reservation is for the owner that `submit` uses by default.
+        """
+        wanted = ReservationSpec(name=name, start=start, duration=duration, **spec)
+        return self._ask_and_settle(AddReservation(spec=wanted, user="user", is_operator=True, key=self._id("key")))
+
+    def remove_reservation(self, name: str) -> AdvanceReservation:
+        return self._ask_and_settle(RemoveReservation(name=name, user="user", is_operator=True))
+
+    def reservations(self) -> dict[str, AdvanceReservation]:
+        """Returns the advance reservations by name, including those that are over."""
+        table = cast(SchedulerCore, self.parts["scheduler"].core).advance_reservations
+        return {reservation.name: reservation for reservation in table.listed(ended=True)}
 
     def add_node(
         self,

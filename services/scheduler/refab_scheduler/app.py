@@ -14,6 +14,7 @@ from refab_common.bus.streams import Session
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import scheduler as requests
 from refab_common.contracts.requests.accelerator import Files
+from refab_common.contracts.reservations import ListReservations, Reservations
 from refab_common.contracts.transfers import GetAssignedJob, ListListingsInUse
 from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
 from refab_common.core import handles
@@ -155,6 +156,10 @@ class Scheduler(Service[SchedulerCore]):
     @handles
     async def list_namespaces(self, query: requests.ListNamespaces) -> requests.Namespaces:
         return requests.Namespaces(namespaces=self.core.namespaces.views())
+
+    @handles
+    async def list_reservations(self, query: ListReservations) -> Reservations:
+        return Reservations(reservations=self.core.advance_reservations.listed(query.ended))
 
     @handles
     async def list_listings_in_use(self, query: ListListingsInUse) -> Files:

@@ -11,11 +11,12 @@ from refab_common.contracts.base import Duration, Reason
 from refab_common.contracts.files import CONDA, SUBMIT_SIDE
 from refab_common.contracts.jobs import JobSpec, Shape
 from refab_common.contracts.matching import CORDONED, DRAINING, Taint, Toleration, tolerated_for
+from refab_common.contracts.reservations import AdvanceReservation
 from refab_common.contracts.resources import Allocation, Node
 from refab_common.contracts.worker_features import WORKER_FEATURES
 from refab_common.instances import shortfall
 from refab_common.tree import LOCAL_JOBS, WHOLE, NodeInfo, RegionKey, millis, regions_of
-from refab_common.units import format_duration, format_size, plural
+from refab_common.units import format_duration, format_size, format_time, plural
 
 __all__ = [
     "API_VERSION",
@@ -26,6 +27,7 @@ __all__ = [
     "SUBMIT_SIDE",
     "WHOLE",
     "WORKER_FEATURES",
+    "AdvanceReservation",
     "Allocation",
     "Blocked",
     "Change",
@@ -58,6 +60,7 @@ __all__ = [
     "Waiting",
     "format_duration",
     "format_size",
+    "format_time",
     "millis",
     "plural",
     "regions_of",

@@ -4,7 +4,7 @@ Two words recur. A *shape* is all that matters for placing a job, such as its re
 one shape share a queue. A *row* is a node's index in `Cluster.hosts` and in every array of the cluster.
 """
 
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.policy import Namespace
+from refab_common.contracts.reservations import AdvanceReservation
 from refab_common.contracts.resources import Allocation, Image, Node
 from refab_common.tree import NodeInfo, RegionKey
 
@@ -212,6 +213,28 @@ class Cluster(Protocol):
 
     def image_fault(self, image: Image) -> Reason | None:
         """Why the image cannot be used, such as a quarantine. None if it can."""
+
+    @property
+    def advance_reservations(self) -> Mapping[str, AdvanceReservation]:
+        """The advance reservations that are not over, by name."""
+
+    def booked_hosts(self) -> Iterable[Host]:
+        """The nodes of which some advance reservation holds a part."""
+
+    def reservations_in_the_way(self, host: Host, shape: Shape) -> list[AdvanceReservation]:
+        """The node's advance reservations whose resources a job that starts now may not use, earliest first."""
+
+    def next_reservation_in_the_way(self, shape: Shape) -> float | None:
+        """The next time from which a job of the shape would no longer end before some advance reservation."""
+
+    def unbooked_part(self, host: Host, shape: Shape) -> Node:
+        """The node without what advance reservations keep from the shape. A reservation's job may use that one's."""
+
+    def unbooked_room(self, host: Host, shape: Shape) -> int:
+        """How many more jobs of the shape fit in that part of the node now."""
+
+    def draft_for(self, host: Host, shape: Shape) -> NodeInfo:
+        """Like `Host.draft`, but of only that part of the node. Use it to plan where a job could start."""
 
 
 class Scheduler(Protocol):

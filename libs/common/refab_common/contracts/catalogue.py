@@ -13,11 +13,13 @@ from typing import Any
 
 from pydantic.json_schema import models_json_schema
 
-from refab_common.contracts import events, image_builds, image_files, pools, workflows
+from refab_common.contracts import events, image_builds, image_files, pools, reservations, workflows
 from refab_common.contracts.base import Event, Message, WorkerEvent
 from refab_common.subjects import EVENTS, EVERYONE, SPAN_HEADER, STEPS, USAGE
 
-_MODULES_WITH_EVENTS = tuple(module.__name__ for module in (events, image_builds, image_files, pools, workflows))
+_MODULES_WITH_EVENTS = tuple(
+    module.__name__ for module in (events, image_builds, image_files, pools, reservations, workflows)
+)
 _SCHEMAS = "#/components/schemas/"
 _TEXT = {"type": "string"}
 _CLOUD_EVENT = {

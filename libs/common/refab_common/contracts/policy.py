@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from refab_common.contracts.base import Amount, Name, UserModel
+from refab_common.contracts.base import LEFT_OUT_IF_NONE, Amount, Duration, Name, UserModel
 from refab_common.contracts.matching import Selectors, Words
 
 DEFAULT_NAMESPACE = "default"
@@ -40,6 +40,10 @@ class Namespace(UserModel):
     """Selectors that are added to those of every job in the namespace."""
     tolerations: Words | None = None
     """The keys of the taints that the namespace's jobs may tolerate. None allows all."""
+    max_reservation_duration: Annotated[Duration | None, LEFT_OUT_IF_NONE] = Field(default=None, le=10**9)
+    """The seconds for which its users may book an advance reservation. While it is None, only operators may book."""
+    max_reservation_ahead: Annotated[Duration | None, LEFT_OUT_IF_NONE] = Field(default=None, le=10**9)
+    """How many seconds ahead the start of such a reservation may be."""
 
     def allows(self, taint_key: str) -> bool:
         return self.tolerations is None or taint_key in self.tolerations

@@ -12,7 +12,7 @@ class Sensitive(Enum):
     """What a sensitive field holds, which decides what a redacted export has in its place."""
 
     USER = auto()
-    """A user's name. It is replaced by a pseudonym such as `user-1`."""
+    """A user's name, or a list of them. Each is replaced by a pseudonym such as `user-1`."""
     USER_AND_ID = auto()
     """`USER/ID`. Only the user's name is replaced."""
     USER_AND_WORDS = auto()

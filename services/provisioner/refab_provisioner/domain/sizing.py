@@ -37,7 +37,7 @@ class Resize(NamedTuple):
 def jobs_per_worker(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
     """How many such jobs one worker runs at once, as far as can be told before there is one."""
     labels = pool.labels | {POOL_LABEL: pool.name}
-    if shape.local or not fits(shape, pool.walltime):
+    if shape.local or shape.reservation or not fits(shape, pool.walltime):
         return 0
     if not all(Selector.parse(selector).selects("", labels) for selector in shape.require):
         return 0

@@ -39,6 +39,10 @@ from refab_scheduler.domain.queries.views import JobViews
 from refab_scheduler.domain.queues.order import QueueOrder
 from refab_scheduler.domain.queues.runtimes import Runtimes
 from refab_scheduler.domain.queues.table import QueueTable
+from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations
+from refab_scheduler.domain.reservations.commands import ReservationCommands
+from refab_scheduler.domain.reservations.evictions import ReservationEvictions
+from refab_scheduler.domain.reservations.lifecycle import ReservationLifecycle
 from refab_scheduler.domain.settings import SchedulerSettings
 
 UNUSABLE_REGION_SECONDS = 1.0
@@ -80,10 +84,21 @@ class SchedulerCore(Core):
         self.rescues = Rescues(self, self.store)
         self._outcomes = AttemptOutcomes(self, self.store, self.allocations, self._runtimes)
         self._actions = JobActions(self.store, self.allocations, self._outcomes)
+        self.advance_reservations = AdvanceReservations(self, self.queues)
+        self._add_reservation_parts()
         self._recovery = BackupRecovery(self, self.store, self.allocations, self._outcomes)
         of_jobs = (self.store, self._keys, self._reserved_ids, self._workflows, self.rescues, self._actions)
         self._job_commands = JobCommands(self, *of_jobs, self.namespaces, self.plugins)
         self.add_handlers_of(self._job_commands)
+
+    def _add_reservation_parts(self) -> None:
+        table = self.advance_reservations
+        evictions = ReservationEvictions(self, table, self.allocations, self._outcomes)
+        of_cluster = (self._node_records, self._catalogue, self.namespaces)
+        of_jobs = (self.queues, self.store, self.allocations, self._actions, self._pending)
+        self._reservation_lifecycle = ReservationLifecycle(self, table, evictions, *of_cluster, *of_jobs)
+        self.add_handlers_of(self._reservation_lifecycle)
+        self.add_handlers_of(ReservationCommands(self, table, self._reservation_lifecycle, self.namespaces, self.settings))
 
     def reindex(self) -> None:
         store, queues, allocations, pending = self.store, self.queues, self.allocations, self._pending
@@ -91,14 +106,16 @@ class SchedulerCore(Core):
         pending.clear()
         for part in (store, self._keys, self._workflows, self._outcomes):
             part.reindex()
+        self.advance_reservations.reindex()
+        self._reservation_lifecycle.reindex()
         self._dependencies = Dependencies(self, store, self.image_reads, self._workflows.running)
         order = self._order = QueueOrder(self, queues, pending, plugins)
         cycles = self._cycles = CycleRunner(plugins, allocations)
         readable = (store.counters, queues, allocations, order, cycles, catalogue, self.namespaces, self._runtimes)
-        self._nodes = PluginCluster(self._reservations, self, *readable)
+        self._nodes = PluginCluster(self._reservations, self, *readable, self.advance_reservations)
         for node in self._node_records.values():
             self._nodes.update(node)
-        allocations.reindex(self._nodes)
+        allocations.reindex(self._nodes, self.advance_reservations)
         self._job_commands.reindex(self._dependencies, self._nodes)
         demand = DemandReporter(self, queues, self._nodes, cycles, catalogue, plugins)
         self._pass = SchedulingPass(self, queues, allocations, order, cycles, demand, catalogue, pending, plugins)
@@ -116,6 +133,7 @@ class SchedulerCore(Core):
         return JobViews(archive, self.store, self.allocations, self.rescues, reasons)
 
     def decide(self) -> None:
+        self._reservation_lifecycle.review()
         self._dependencies.enqueue_ready()
         self._nodes.refresh()
         self.allocations.show_adopted_to_plugins()
@@ -136,6 +154,7 @@ class SchedulerCore(Core):
     def next_deadline(self) -> float | None:
         reservations = (reservation.until for reservation in self._reservations.by_key.values())
         timers = (*self._pass.deadlines(), self._taints.timers.next(), *reservations, self._dispatcher.next_deadline())
+        timers += (self._reservation_lifecycle.next_deadline,)
         return min((deadline for deadline in timers if deadline is not None), default=None)
 
     # From the runtime
@@ -254,6 +273,7 @@ class SchedulerCore(Core):
         node = self._recovery.withhold_until_reported(node)
         was_stopped = node.name in self._nodes.row and self._nodes[node.name].node.state == "stopped"
         suits_other_jobs = self._nodes.update(self._node_records.put(node.name, node))
+        self._reservation_lifecycle.review_soon()
         self._pending.freed_nodes.add(node.name)
         self._pending.allocations |= {allocation.id: allocation for allocation in self.allocations.on(node.name)}
         if not suits_other_jobs:
@@ -272,6 +292,7 @@ class SchedulerCore(Core):
     def node_removed(self, event: events.NodeRemoved) -> None:
         """The node stays in the cache until the next `reindex`. It is kept for good if a record still names it."""
         self._recovery.nodes.drop(event.node)
+        self._reservation_lifecycle.review_soon()
         is_clearing = any(event.node in queue.record.clearing for queue in self._pass.clearing.values())
         if event.node in self._node_records and not is_clearing and not self.allocations.on(event.node):
             self._reservations.end_where(lambda reservation: reservation.region.node == event.node, frees_room=False)

@@ -16,6 +16,10 @@ class SchedulerSettings(Model):
     """How long jobs are left on an unreachable node before they run elsewhere."""
     region_keep: Duration = 10.0
     """How long a freshly loaded region is reserved for the shape that it was loaded for."""
+    reservation_grace: Duration = 30.0
+    """How long before an advance reservation needs its resources the jobs in its way get SIGTERM."""
+    reservation_release_after: Duration = Field(default=3600.0, ge=1)
+    """How long an advance reservation stays active without a job, unless it was added with a time of its own."""
     queue_horizon: Duration = 0.2
     """How many seconds of work an allocation prefetches."""
     queue_depth: int = Field(default=256, ge=1, le=1000)

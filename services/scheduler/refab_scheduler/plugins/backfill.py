@@ -200,7 +200,7 @@ class Backfill(Plugin):
         hosts = self.cluster.hosts
         wanted = shape.gang or 1
         now = self.cluster.now
-        drafts = {row: hosts[row].draft() for row in rows}
+        drafts = {row: self.cluster.draft_for(hosts[row], shape) for row in rows}
         room = {row: draft.room(shape) for row, draft in drafts.items()}
         placed = ((row, one) for row in rows for one in self.cluster.placed(hosts[row]))
         expected_ends = sorted((self._expected_end(reservation, now, *pair) for pair in placed), key=END_ORDER)
@@ -223,6 +223,8 @@ class Backfill(Plugin):
                 drafts[row].add(drafts[row].carve(f"reserved {wanted}", shape))
                 reservation.nodes_after_start[row] = drafts[row]
                 wanted -= 1
+        for row, draft in reservation.nodes_after_start.items():
+            draft.describe(hosts[row].node)  # What advance reservations keep from this shape is left for other shapes.
         needed = [one for one in ended if one.row in reservation.nodes_after_start and not one.placed.leaving]
         unlimited = [one for one in needed if not one.placed.shape.time_limit]
         reservation.start = max((one.at for one in needed), default=now)

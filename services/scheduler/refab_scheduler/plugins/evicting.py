@@ -11,6 +11,7 @@ from itertools import compress, islice
 import numpy as np
 
 from refab.plugins import (
+    Cluster,
     Cycle,
     Duration,
     Host,
@@ -34,6 +35,12 @@ MOST_REMEMBERED = 4096
 NOT_LOADED = "function-not-loaded"
 
 
+def _may_evict(victim: Placed, shape: Shape, max_priority: int) -> bool:
+    """The job of an advance reservation is evicted only for another job of that reservation."""
+    other = victim.shape
+    return other.rerun and other.priority <= max_priority and other.reservation in (None, shape.reservation)
+
+
 class EvictionPlan:
     """The evictions planned on one node, with a copy of the node as it will be once those jobs have gone.
 
@@ -41,16 +48,17 @@ class EvictionPlan:
     `max_priority`, can become victims.
     """
 
-    def __init__(self, host: Host, placed: Sequence[Placed], shape: Shape, max_priority: int) -> None:
+    def __init__(self, cluster: Cluster, host: Host, shape: Shape, max_priority: int) -> None:
         self.host = host
-        self.draft = host.draft()
+        self.draft = cluster.draft_for(host, shape)
+        placed = cluster.placed(host)
         self._shape = shape
         self._kept = host.kept(shape)  # The regions that are reserved for other shapes.
         for one in placed:
             if one.leaving:
                 self.draft.remove(one.allocation)
         staying = (one for one in placed if not one.leaving)
-        evictable = (one for one in staying if one.shape.rerun and one.shape.priority <= max_priority)
+        evictable = (one for one in staying if _may_evict(one, shape, max_priority))
         self._evictable = sorted(evictable, key=lambda one: (one.shape.priority, bool(one.shape.gang), -one.since))
 
     def victims(self) -> list[Placed] | None:
@@ -130,7 +138,7 @@ class EvictingPlugin(Plugin):
         version, nodes = self._fruitless_searches.get(shape.id, (0, b""))
         rows = (allowed & (cluster.changed > version) if nodes == allowed.tobytes() else allowed).nonzero()[0]
         hosts = (cluster.hosts[row] for row in rows.tolist())
-        every = (EvictionPlan(host, cluster.placed(host), shape, max_priority) for host in hosts)
+        every = (EvictionPlan(cluster, host, shape, max_priority) for host in hosts)
         found = list(islice((one for one in every if one.victims() is not None), max(CANDIDATE_NODES, shape.gang or 0)))
         if not (found or cycle.explaining):
             if len(self._fruitless_searches) > MOST_REMEMBERED:
@@ -148,7 +156,7 @@ class EvictingPlugin(Plugin):
                 if region.state == "draining" and any(map(device.accepts, images)):
                     key = (device.name, region.index)
                     placed = [one for one in self.cluster.placed(host) if key in one.allocation.regions]
-                    if all(one.shape.rerun and one.shape.priority <= max_priority for one in placed):
+                    if all(_may_evict(one, cycle.shape, max_priority) for one in placed):
                         yield [one for one in placed if not one.leaving]
 
     def cost(self, victims: Sequence[Placed]) -> tuple[float, ...]:
@@ -253,6 +261,8 @@ class MakingWay(Plugin):
 
     def _kept_for_others(self, shape: Shape) -> list[tuple[Host, Shape]]:
         clearing = self.scheduler.clearing()
+        if shape.reservation:  # Evictions for other jobs make no room in what an advance reservation holds.
+            clearing = (pair for pair in clearing if pair[1].reservation == shape.reservation)
         return [(host, other) for host, other in clearing if other.id != shape.id and other.priority >= shape.priority]
 
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:

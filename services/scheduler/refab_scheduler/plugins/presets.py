@@ -4,6 +4,7 @@ from typing import Any
 
 from refab.plugins import Plugin
 from refab_scheduler.plugins import (
+    advance_reservations,
     backfill,
     balance,
     evicting,
@@ -33,6 +34,8 @@ ESSENTIAL: dict[str, type[Plugin]] = {
     "gpus-free": resources.GpusFree,
     "cpus-free": resources.CpusFree,
     "memory-free": resources.MemoryFree,
+    "not-booked": advance_reservations.NotBooked,
+    "unbooked-room": advance_reservations.UnbookedRoom,
     "submit-side": staging.SubmitSide,
     "software": staging.Software,
     "disk-free": staging.DiskFree,

@@ -4,7 +4,7 @@ from typing import Self
 
 from pydantic import model_validator
 
-from refab_common.contracts.base import Amount, Text, UserModel
+from refab_common.contracts.base import Amount, Name, Text, UserModel
 from refab_common.contracts.matching import Selectors, Tolerations
 from refab_common.contracts.resources import Device, FunctionCounts, Image
 from refab_common.errors import BadInput
@@ -85,5 +85,18 @@ class Constraints(UserModel):
         default_factory=dict,
     )
     spread: bool = option(FLAG, "Prefer the nodes that run the fewest jobs like this one.", default=False)
+    reservation: Name | None = option(
+        TEXT,
+        "Run the job on what this advance reservation holds.",
+        "NAME",
+        default=None,
+        exclude_if=lambda name: name is None,
+    )
+    evictable: bool = option(
+        FLAG,
+        "Let the job use what is booked for later. It is evicted then, and runs again.",
+        default=False,
+        exclude_if=lambda evictable: not evictable,
+    )
     gang: int | None = option(INTEGER, "Run N jobs that start together or not at all.", default=None, ge=1, le=1024)
     """How many members start together or not at all. They are an array, in which a member's index is its *rank*."""

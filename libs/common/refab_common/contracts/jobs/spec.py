@@ -224,6 +224,10 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
             raise BadInput("a job on a terminal has no stdin or stderr apart from it")
         if self.local and (self.gang or self.gpus or self.functions or self.wants_whole_region or self.image_path):
             raise BadInput("a local job is a light one, with no gang, GPU or FPGA")
+        if self.local and self.reservation:
+            raise BadInput("a local job runs on the submit side, so it cannot use a reservation")
+        if self.evictable and not self.rerun:
+            raise BadInput("an evictable job runs again after an eviction, so it cannot be one that may not be rerun")
         if self.functions and self.image_path:
             raise BadInput("ask for functions, or for a whole region with an image, but not both")
         if self.terminal and (self.on_cpu_overuse != "warn" or self.on_memory_overuse not in ("warn", "kill")):

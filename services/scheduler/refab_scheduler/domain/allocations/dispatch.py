@@ -179,6 +179,8 @@ class Dispatcher:
         # Each prefetched job that is staged would have its inputs on the node's disk.
         if shape.is_staged or not self._has_time(allocation, PREFETCHED_SECONDS):
             return 1
+        if not self._respects_reservations(allocation, PREFETCHED_SECONDS):
+            return 1
         worthwhile = int(self._settings.queue_horizon / max(runtime, 1e-6))
         # The capacity grows with use, so that no single step fills thousands of allocations completely.
         grown = PREFETCH_GROWTH * max(1, allocation.record.served)
@@ -190,6 +192,13 @@ class Dispatcher:
         ends_at = self._nodes[allocation.resources.node].node.ends_at
         return ends_at is None or ends_at >= self._core.now + wait + allocation.queue.shape.longest
 
+    def _respects_reservations(self, allocation: LiveAllocation, wait: float = 0) -> bool:
+        """Whether a job that starts after `wait` seconds would be in no advance reservation's way."""
+        reservations, resources = self._allocations.advance_reservations, allocation.resources
+        if not reservations.index.by_name:
+            return True
+        return reservations.allows(self._nodes[resources.node], resources, allocation.queue.shape, wait)
+
     def _is_usable(self, allocation: LiveAllocation) -> bool:
         """Whether the allocation may be given another job."""
         record, resources = allocation.record, allocation.resources
@@ -199,6 +208,8 @@ class Dispatcher:
         if record.served and self._core.now - record.proposed_at >= REUSE_SECONDS:
             return False
         if node_info.node.ends_at and not self._has_time(allocation):
+            return False
+        if not self._respects_reservations(allocation):
             return False
         gpus = node_info.node.gpus
         if resources.gpus and any(gpu.fault for gpu in gpus for part in resources.gpus if part.gpu == gpu.name):

@@ -10,6 +10,7 @@ from refab_common.contracts.jobs import MAX_COMMAND_BYTES, Shape
 from refab_common.contracts.resources import Allocation
 from refab_common.core import Core, Records
 from refab_scheduler.domain.allocations.early import EarlyAssignment, allows_fast_start
+from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations
 from refab_scheduler.domain.cluster.node_cache import NodeCache
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.store import JobStore
@@ -37,8 +38,9 @@ class AllocationTable:
         self._records = Records(core, "slots", AllocationRecord)  # The stored kind keeps an older name.
         self.early = EarlyAssignment(store)
 
-    def reindex(self, nodes: NodeCache) -> None:
+    def reindex(self, nodes: NodeCache, advance_reservations: AdvanceReservations) -> None:
         self.nodes = nodes
+        self.advance_reservations = advance_reservations
         self.by_id: dict[str, LiveAllocation] = {}
         self.served_queues: dict[str, Queue] = {}
         """The queues that have allocations."""
@@ -74,6 +76,8 @@ class AllocationTable:
         counters = self._store.counters_to_change()
         counters.allocation += 1
         node_info = self.nodes.node_infos[host.row]
+        if self.advance_reservations.restricts(node_info.node.name, shape):
+            node_info = self.advance_reservations.draft(node_info, shape)
         resources = node_info.carve(f"a{counters.allocation}", shape, host.kept(shape), *preference)
         if resources.whole and queue.shape.functions:
             whole = resources.whole.model_copy(update={"functions": queue.shape.functions})

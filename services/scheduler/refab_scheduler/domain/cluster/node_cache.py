@@ -96,6 +96,10 @@ class NodeCache:
     def remove(self, allocation: Allocation) -> None:
         self._change(allocation.node).remove(allocation)
 
+    def touch(self, name: str) -> None:
+        """Count the node as changed, so that plugins forget what they have worked out about it."""
+        self._change(name)
+
     def _change(self, name: str) -> NodeInfo:
         self.version += 1
         self._stale.add(self.row[name])

@@ -3,7 +3,7 @@
 Those protocols document the methods.
 """
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from math import inf
 
@@ -14,7 +14,10 @@ from refab_common.contracts.base import Reason
 from refab_common.contracts.image_builds import NOT_BUILT
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.policy import Namespace
-from refab_common.contracts.resources import Image
+from refab_common.contracts.reservations import AdvanceReservation
+from refab_common.contracts.resources import Image, Node
+from refab_common.tree import NodeInfo
+from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations
 from refab_common.core import Core
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
@@ -50,6 +53,7 @@ class PluginCluster(NodeCache):
     _catalogue: ImageCatalogue
     _namespaces: Namespaces
     _runtimes: Runtimes
+    _advance_reservations: AdvanceReservations
 
     def __post_init__(self) -> None:
         super().__init__(self.reservations)
@@ -74,7 +78,10 @@ class PluginCluster(NodeCache):
         return map(self._as_blocked, self._queues_ahead_of(shape, self._order.blocked))
 
     def crowded_ahead_of(self, shape: Shape) -> Iterator[Blocked]:
-        return map(self._as_blocked, self._queues_ahead_of(shape, self._order.index.crowded))
+        ahead = self._queues_ahead_of(shape, self._order.index.crowded)
+        if shape.reservation:  # On what a reservation holds, its jobs give way only to each other.
+            ahead = (queue for queue in ahead if queue.shape.reservation == shape.reservation)
+        return map(self._as_blocked, ahead)
 
     def due_in_namespace_ahead_of(self, shape: Shape) -> Iterator[Blocked]:
         index = self._order.index
@@ -114,6 +121,28 @@ class PluginCluster(NodeCache):
 
     def image_fault(self, image: Image) -> Reason | None:
         return self._catalogue.unusable.get(image.key)
+
+    @property
+    def advance_reservations(self) -> Mapping[str, AdvanceReservation]:
+        return self._advance_reservations.index.by_name
+
+    def booked_hosts(self) -> Iterable[Host]:
+        return [self.host(name) for name in self._advance_reservations.index.by_node if name in self.row]
+
+    def reservations_in_the_way(self, host: Host, shape: Shape) -> list[AdvanceReservation]:
+        return self._advance_reservations.index.in_the_way(host.node.name, shape, self.now)
+
+    def next_reservation_in_the_way(self, shape: Shape) -> float | None:
+        return self._advance_reservations.index.next_change_for(shape, self.now)
+
+    def unbooked_part(self, host: Host, shape: Shape) -> Node:
+        return self._advance_reservations.usable_part(host.node, shape, sharing=())
+
+    def unbooked_room(self, host: Host, shape: Shape) -> int:
+        return self._advance_reservations.draft(self.node_infos[host.row], shape).room(shape, host.kept(shape))
+
+    def draft_for(self, host: Host, shape: Shape) -> NodeInfo:
+        return self._advance_reservations.draft(self.node_infos[host.row], shape, for_planning=True)
 
 
 @dataclass(eq=False, repr=False)

@@ -1,0 +1,42 @@
+"""The requests about advance reservations, which the scheduler answers."""
+
+from typing import Annotated
+
+from refab_common.contracts.base import Command, Model, Query
+from refab_common.contracts.policy import DEFAULT_NAMESPACE
+from refab_common.contracts.reservations.description import AdvanceReservation, ReservationSpec
+from refab_common.contracts.sensitive import Sensitive
+
+
+class AddReservation(Command[AdvanceReservation], wire_type="add-reservation"):
+    """Books resources, or is refused with the next time at which they are free."""
+
+    service = "scheduler"
+    spec: ReservationSpec
+    user: Annotated[str, Sensitive.USER]
+    is_operator: bool = False
+    namespace: str = DEFAULT_NAMESPACE
+    """The namespace whose limits apply to a user who is no operator."""
+    key: str
+    """A second request with the same name and key gets the first one's reply."""
+
+
+class RemoveReservation(Command[AdvanceReservation], wire_type="remove-reservation"):
+    """Ends an advance reservation now, and cancels its jobs. Only its owner or an operator may."""
+
+    service = "scheduler"
+    name: str
+    user: Annotated[str, Sensitive.USER]
+    is_operator: bool = False
+
+
+class Reservations(Model):
+    reservations: tuple[AdvanceReservation, ...]
+
+
+class ListReservations(Query[Reservations], wire_type="list-reservations"):
+    """Lists the advance reservations by their starts."""
+
+    service = "scheduler"
+    ended: bool = False
+    """Whether to include the latest of those that are over."""

@@ -1,0 +1,171 @@
+"""The table of advance reservations, and the part of a node that they leave to a job."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from refab_common.contracts.jobs import Shape
+from refab_common.contracts.reservations import AdvanceReservation
+from refab_common.contracts.resources import Allocation, Node
+from refab_common.core import Core, Records
+from refab_common.errors import Forbidden, NotFound, Refused
+from refab_common.reservation_index import ReservationIndex
+from refab_common.tree import NodeInfo, millis
+from refab_common.units import format_duration, format_time
+from refab_scheduler.domain.queues.table import QueueTable
+
+ENDED_KEPT = 200
+"""This many reservations that are over stay in the table, to be listed and to explain refusals."""
+
+ShapedAllocations = Sequence[tuple[Allocation, Shape]]
+
+
+@dataclass(slots=True)
+class AdvanceReservationRecord:
+    reservation: AdvanceReservation
+    key: str
+    """The key of the request that added it."""
+    idle_since: float | None = None
+    """Since when it has been active without an unfinished job."""
+
+
+class AdvanceReservations:
+    """The stored advance reservations. Only the parts in `domain/reservations` change them.
+
+    A reservation of devices also *sets aside* some CPUs and memory on their nodes, so that its jobs can run there.
+    """
+
+    def __init__(self, core: Core, queues: QueueTable) -> None:
+        self._core = core
+        self._queues = queues
+        self.records = Records(core, "advance-reservations", AdvanceReservationRecord)
+
+    def reindex(self) -> None:
+        self.index = ReservationIndex(record.reservation for record in self.records.values())
+
+    def save(self, reservation: AdvanceReservation, key: str | None = None) -> None:
+        """Stores a changed reservation, or with the `key` of its request a new one."""
+        name = reservation.name
+        record = self.records[name] if key is None else AdvanceReservationRecord(reservation, key)
+        self.records.put(name, record).reservation = reservation
+        if reservation.is_over:
+            over = (one.reservation for one in self.records.values() if one.reservation.is_over)
+            for old in sorted(over, key=lambda one: (one.ended_at, one.name))[:-ENDED_KEPT]:
+                self.records.drop(old.name)
+        self.reindex()
+
+    def listed(self, ended: bool) -> tuple[AdvanceReservation, ...]:
+        found = (record.reservation for record in self.records.values() if ended or not record.reservation.is_over)
+        return tuple(sorted(found, key=lambda one: (one.start, one.name)))
+
+    def find(self, name: str) -> AdvanceReservation:
+        if name not in self.records:
+            raise NotFound(f"there is no reservation {name!r}; `refab reservations list` shows those that there are")
+        return self.records[name].reservation
+
+    def check_job(self, shape: Shape) -> tuple[str, ...]:
+        """Raises an error if the job names a reservation that it cannot use. Otherwise it returns any warnings."""
+        if not shape.reservation:
+            return ()
+        reservation = self.find(shape.reservation)
+        name = reservation.name
+        if reservation.is_over:
+            raise Refused(f"{describe_end(reservation)}; leave out --reservation, or name another")
+        if not reservation.is_for(shape):
+            raise Forbidden(
+                f"the reservation {name} is not for {shape.owner} or for the namespace {shape.namespace}; "
+                "`refab reservations list` shows who may use it"
+            )
+        left = reservation.end - max(reservation.start, self._core.now)
+        if shape.longest > left:
+            return (f"the reservation {name} has {format_duration(left)} left, and its end will cancel the job",)
+        return ()
+
+    def allocations_on(self, node_info: NodeInfo) -> ShapedAllocations:
+        """The allocations that take CPUs and memory of the node, each with its shape."""
+        return [(one, self._queues.by_id[one.shape].shape) for one in node_info.allocations.values() if not one.local]
+
+    def restricts(self, node: str, shape: Shape, wait: float = 0) -> bool:
+        """Whether a job that starts after `wait` seconds may be kept from some part of the node."""
+        if shape.reservation:
+            return True
+        return node in self.index.by_node and bool(self.index.in_the_way(node, shape, self._core.now + wait))
+
+    def usable_part(self, node: Node, shape: Shape, sharing: ShapedAllocations, wait: float = 0) -> Node:
+        """The node without what a job of the shape may not use, if the job starts after `wait` seconds.
+
+        `sharing` are allocations on the node. Those that may use what is set aside are counted as using it, so that
+        their CPUs and memory are not taken off the node twice.
+        """
+        index, at = self.index, self._core.now + wait
+        in_the_way = index.in_the_way(node.name, shape, at)
+        if not index.may_use_node(node.name, shape, at) or (in_the_way and _needs_whole_node(shape)):
+            return node.model_copy(update={"cpus": 0, "memory_bytes": 0, "gpus": (), "devices": ()})
+        cpus, memory = node.cpus, node.memory_bytes
+        for reservation in in_the_way:
+            together = [other for other in in_the_way if other.start <= reservation.start < other.end]
+            unused = [unused_part(other, node, sharing) for other in together]
+            leaving = [one for one, its_shape in sharing if self._leaves_before(its_shape, together, at)]
+            withheld_cpus = sum(one[0] for one in unused) - sum(one.cpus for one in leaving)
+            withheld_memory = sum(one[1] for one in unused) - sum(one.memory_bytes for one in leaving)
+            cpus = min(cpus, node.cpus - withheld_cpus)
+            memory = min(memory, node.memory_bytes - withheld_memory)
+        # The default amounts of several reservations can add up to more than a small node has.
+        own = index.by_name.get(shape.reservation or "")
+        least_cpus, least_memory = own.set_aside_on(node) if own else (0, 0)
+        usable = {
+            "cpus": max(cpus, least_cpus),
+            "memory_bytes": max(memory, least_memory),
+            "gpus": tuple(gpu for gpu in node.gpus if index.may_use_device(node.name, gpu.name, shape, at)),
+            "devices": tuple(card for card in node.devices if index.may_use_device(node.name, card.name, shape, at)),
+        }
+        return node.model_copy(update=usable)
+
+    def _leaves_before(self, shape: Shape, reservations: list[AdvanceReservation], now: float) -> bool:
+        """Whether a job of the shape that runs now is sure to be gone when these reservations start."""
+        if own := self.index.by_name.get(shape.reservation or ""):
+            return all(own.end <= other.start for other in reservations)
+        return all(now < other.last_start_for(shape) for other in reservations)
+
+    def draft(self, node_info: NodeInfo, shape: Shape, for_planning: bool = False) -> NodeInfo:
+        """A copy of the node and its allocations, without what a job of the shape may not use now.
+
+        A planner removes allocations from the copy. `for_planning` therefore counts only the reservations' own
+        allocations as using what is set aside, since the end of any other would not free that for the shape.
+        """
+        draft = node_info.copy()
+        if self.restricts(node_info.node.name, shape):
+            sharing = [one for one in self.allocations_on(node_info) if one[1].reservation or not for_planning]
+            draft.describe(self.usable_part(node_info.node, shape, sharing))
+        return draft
+
+    def allows(self, node_info: NodeInfo, allocation: Allocation, shape: Shape, wait: float = 0) -> bool:
+        """Whether an allocation that exists may start a job after `wait` seconds."""
+        if not self.restricts(allocation.node, shape, wait):
+            return True
+        sharing = self.allocations_on(node_info)
+        usable = self.usable_part(node_info.node, shape, sharing, wait)
+        names = {device.name for device in usable.devices} | {gpu.name for gpu in usable.gpus}
+        has_cpus = sum(millis(one.cpus) for one, _ in sharing) <= millis(usable.cpus)
+        has_memory = sum(one.memory_bytes for one, _ in sharing) <= usable.memory_bytes
+        return has_cpus and has_memory and names.issuperset(device_names(allocation))
+
+
+def unused_part(reservation: AdvanceReservation, node: Node, allocations: ShapedAllocations) -> tuple[float, int]:
+    """The CPUs and the memory that the reservation sets aside on the node, less those of its own allocations."""
+    own = [allocation for allocation, shape in allocations if shape.reservation == reservation.name]
+    cpus, memory = reservation.set_aside_on(node)
+    return max(0, cpus - sum(one.cpus for one in own)), max(0, memory - sum(one.memory_bytes for one in own))
+
+
+def _needs_whole_node(shape: Shape) -> bool:
+    return bool(getattr(shape, "exclusive", False))
+
+
+def device_names(allocation: Allocation) -> set[str]:
+    """The FPGA cards and the GPUs of which the allocation has a part."""
+    return {device for device, _ in allocation.regions} | {part.gpu for part in allocation.gpus}
+
+
+def describe_end(reservation: AdvanceReservation) -> str:
+    how = {"ended": "ended", "released": "was released for lack of jobs", "removed": "was removed"}[reservation.state]
+    return f"the reservation {reservation.name} {how} at {format_time(reservation.ended_at or 0)}"

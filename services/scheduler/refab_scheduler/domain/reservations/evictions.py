@@ -1,0 +1,87 @@
+"""Evicts the jobs that would still be on an advance reservation's resources when those must be free."""
+
+from dataclasses import dataclass
+
+from refab_common.contracts.base import Reason
+from refab_common.contracts.reservations import AdvanceReservation
+from refab_common.core import Core
+from refab_common.tree import millis
+from refab_common.units import format_time
+from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
+from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations, device_names, unused_part
+from refab_scheduler.domain.model.queues import LiveAllocation
+
+SHORTEST_GRACE_SECONDS = 5.0
+"""An evicted job gets this long to stop, even if a reservation that was added at short notice must wait for it."""
+
+
+@dataclass(eq=False, repr=False)
+class ReservationEvictions:
+    """The part that chooses whom to evict for a reservation. It has no state of its own."""
+
+    _core: Core
+    _reservations: AdvanceReservations
+    _allocations: AllocationTable
+    _outcomes: AttemptOutcomes
+
+    def clear(self, reservation: AdvanceReservation) -> None:
+        nodes = [node for node in reservation.all_nodes if node in self._allocations.nodes.row]
+        if victims := [victim for node in nodes for victim in self._victims(reservation, node)]:
+            grace = min(reservation.grace, max(SHORTEST_GRACE_SECONDS, reservation.free_at - self._core.now))
+            message = f"evicted for the reservation {reservation.name}, which starts at {format_time(reservation.start)}"
+            self._outcomes.evict(victims, Reason(code="advance-reservation", message=message), grace)
+
+    def _victims(self, reservation: AdvanceReservation, node: str) -> list[LiveAllocation]:
+        """The jobs on its devices, and then as few others as it takes to free the CPUs and memory that it sets aside."""
+        staying = [one for one in self._allocations.on(node) if self._would_stay(one, reservation)]
+        victims = [one for one in staying if holds_part_of(reservation, one) and not _is_own(one, reservation)]
+        staying = [one for one in staying if one not in victims]
+        others = sorted((one for one in staying if not one.queue.shape.reservation), key=_eviction_order)
+        for allocation in others:
+            if self.leaves_room(reservation, node, staying):
+                break
+            staying.remove(allocation)
+            victims.append(allocation)
+        return victims
+
+    def _would_stay(self, allocation: LiveAllocation, reservation: AdvanceReservation) -> bool:
+        shape = allocation.queue.shape
+        if shape.local or allocation.placed.leaving or not allocation.jobs:
+            return False  # The dispatcher gives an idle allocation no job that would be in the way.
+        if own := self._reservations.index.by_name.get(shape.reservation or ""):
+            return own.end > reservation.start
+        if shape.reservation:
+            return False  # Its reservation is over, so it is being cancelled.
+        started_at = next(iter(allocation.jobs.values())).started_at
+        begins = self._core.now if started_at is None else started_at
+        return not shape.time_limit or begins + shape.time_limit > reservation.free_at
+
+    def leaves_room(self, reservation: AdvanceReservation, node_name: str, staying: list[LiveAllocation]) -> bool:
+        """Whether the node holds these allocations, and what this and its simultaneous reservations set aside."""
+        node = self._allocations.nodes[node_name].node
+        moment = max(self._core.now, reservation.start)
+        together = [one for one in self._reservations.index.by_node[node_name] if one.start <= moment < one.end]
+        cpus = sum(one.resources.cpus for one in staying)
+        memory = sum(one.resources.memory_bytes for one in staying)
+        for other in together:
+            unused_cpus, unused_memory = unused_part(other, node, [(one.resources, one.queue.shape) for one in staying])
+            cpus += unused_cpus
+            memory += unused_memory
+        return millis(cpus) <= millis(node.cpus) and memory <= node.memory_bytes
+
+
+def holds_part_of(reservation: AdvanceReservation, allocation: LiveAllocation) -> bool:
+    """Whether the allocation is on one of the reservation's whole nodes, or on one of its devices."""
+    node = allocation.resources.node
+    return node in reservation.nodes or any(reservation.holds(node, one) for one in device_names(allocation.resources))
+
+
+def _is_own(allocation: LiveAllocation, reservation: AdvanceReservation) -> bool:
+    return allocation.queue.shape.reservation == reservation.name
+
+
+def _eviction_order(allocation: LiveAllocation) -> tuple[bool, bool, int, bool, float, int]:
+    """Jobs that opted in go first, and those that may not run again last. Between them, the youngest loses least."""
+    shape, placed = allocation.queue.shape, allocation.placed
+    return not shape.evictable, not shape.rerun, shape.priority, bool(shape.gang), -placed.since, -placed.number
