@@ -111,8 +111,9 @@ def follow_job(client: Client, id: str, relay: Callable[[Client, str], bool]) ->
         return 0 if is_complete else 1
     for warning in job.warnings:
         notice(f"refab: {warning}")
-    # A plain non-zero exit speaks for itself, as it would in a shell.
-    if not (job.state == "failed" and job.attempts and job.attempts[-1].outcome == "exited"):
+    # A plain non-zero exit speaks for itself, as it would in a shell. A signal looks the same in the status.
+    has_exited = job.state == "failed" and job.attempts and job.attempts[-1].outcome == "exited"
+    if not has_exited or (job.reason and job.reason.code == "signal"):
         why = client.why(id, failures=False)
         notice(f"refab: job {id} {why.state}: {why.message}" + (f"\nrefab: {why.advice}" if why.advice else ""))
     return (_status_of_gang(client, id) if job.spec.gang else job.exit_code) or 1

@@ -55,6 +55,8 @@ class Execution:
     allocation: Allocation
     start: float
     end: float | None = None
+    signals: tuple[str, ...] = ()
+    """The signals that users have sent it. A simulated job takes no notice of them."""
 
 
 class World(CardsWorld, Protocol):
@@ -87,6 +89,8 @@ class SimulatedLauncher:
     known: set[int] = field(default_factory=set)
     """The tickets that have been queued or returned."""
     running: tuple[Run, Execution] | None = None
+    warned: tuple[Run, Execution] | None = None
+    """The attempt that was warned of its eviction. It counts as stopped, however it ends."""
     overdue_at: float = 0
     """When the jobs that are queued behind the running one are returned."""
     journal: list[notices.LauncherReported] = field(default_factory=list)
@@ -149,6 +153,10 @@ class SimulatedMachine:
                     self._notify(notices.AttemptStaged.of(name, ticket, staging.spec))
                 for report in self.launchers[name].journal:
                     self._notify(report)
+            case effects.Recall(name, [ticket], warning=warning) if warning and self._execution(name, ticket):
+                self._warn_of_eviction(self.launchers[name], ticket, warning)
+            case effects.SendSignal(name, ticket, signal) if execution := self._execution(name, ticket):
+                execution.signals += (signal,)
             case effects.Recall(name, tickets, stop) if name in self.launchers:
                 self._stop_staging(self.launchers[name], tickets if stop else [])
                 self._recall(self.launchers[name], tickets, stop)
@@ -175,6 +183,14 @@ class SimulatedMachine:
         if not launcher.ended:
             launcher.journal.append(notices.LauncherReported.model_validate({"shift": launcher.name, **facts}))
             self._notify(launcher.journal[-1])
+
+    def _execution(self, runner: str, ticket: int) -> Execution | None:
+        running = self.launchers[runner].running if runner in self.launchers else None
+        return running[1] if running and running[0].ticket == ticket else None
+
+    def _warn_of_eviction(self, launcher: SimulatedLauncher, ticket: int, seconds: float) -> None:
+        launcher.warned = launcher.running
+        self._world.later(seconds, lambda: self.perform(effects.Recall(launcher.name, [ticket], stop=True)))
 
     def _launch(self, launcher: SimulatedLauncher, batches: tuple[Batch, ...]) -> None:
         if launcher.ended:
@@ -243,6 +259,8 @@ class SimulatedMachine:
         """Ends the command that the launcher is running, if there is one."""
         if launcher.running:
             run, execution = launcher.running
+            if launcher.warned is launcher.running:
+                outcome = "stopped"
             launcher.running = None
             execution.end = self._world.now
             if outcome != "exited":

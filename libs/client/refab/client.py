@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -14,6 +13,7 @@ from refab.calls.accounts import AccountCalls
 from refab.calls.attempts import LATEST_ATTEMPTS
 from refab.calls.hardware import HardwareCalls
 from refab.calls.hosts import HostCalls
+from refab.calls.job_control import JobControlCalls, States
 from refab.calls.namespaces import NamespaceCalls
 from refab.calls.output import OutputCalls
 from refab.calls.output import OutputLost as OutputLost
@@ -26,7 +26,7 @@ from refab.replies import SetAside, Status, SubmittedJob, Wait
 from refab.signature import with_job_keywords
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests.scheduler import Changed, Explanation, JobPage, Progress, Submitted
+from refab_common.contracts.requests.scheduler import Explanation, JobPage, Progress, Submitted
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.errors import BadInput, RefabError, Unreachable
 from refab_common.job_options.value_types import Word
@@ -49,6 +49,7 @@ class Client(
     AccountCalls,
     HardwareCalls,
     HostCalls,
+    JobControlCalls,
     NamespaceCalls,
     OutputCalls,
     PoolCalls,
@@ -132,7 +133,7 @@ class Client(
         self,
         id: str | None = None,
         *,
-        state: str | None = None,
+        state: States | None = None,
         user: str | None = None,
         namespace: str | None = None,
         name: str | None = None,
@@ -140,10 +141,13 @@ class Client(
         fold: bool = False,
         all_attempts: bool = True,
     ) -> list[Job]:
-        """Returns the jobs that match, in the order of their ids. With `fold`, an array is one entry."""
+        """Returns the jobs that match, in the order of their ids. With `fold`, an array is one entry.
+
+        `state` can be a list of states, of which a job must have one.
+        """
         filters = {
             "job": id and checked_id(id),
-            "state": state,
+            "state": state if state is None or isinstance(state, str) else ",".join(state),
             "user": user,
             "name": name,
             "since": _seconds_since_1970(since),
@@ -171,15 +175,6 @@ class Client(
         """Types up to 64 KiB. `offset` is how many bytes were typed before, and `size` is rows and columns."""
         keys = WriteTerminal(job=checked_id(id), data=data, offset=offset, size=size)
         self._call(Done, f"/jobs/{keys.job}/terminal", keys.model_dump(mode="json"))
-
-    def cancel(self, id: str) -> Changed:
-        return self._call(Changed, f"/jobs/{checked_id(id)}/cancel", {"key": os.urandom(16).hex()})
-
-    def hold(self, id: str) -> Changed:
-        return self._call(Changed, f"/jobs/{checked_id(id)}/hold", {"key": os.urandom(16).hex()})
-
-    def release(self, id: str) -> Changed:
-        return self._call(Changed, f"/jobs/{checked_id(id)}/release", {"key": os.urandom(16).hex()})
 
     def status(self) -> Status:
         """Raises Unreachable at once unless the gateway, the scheduler and the inventory all answer."""

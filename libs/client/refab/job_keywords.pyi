@@ -95,5 +95,11 @@ class JobKeywords(TypedDict, total=False):
     """Activate this conda environment on the node."""
     container: str | None
     """Run the job in this container, such as docker://alpine."""
+    reservation: str | None
+    """Run the job on what this advance reservation holds."""
+    evictable: bool
+    """Let the job use what is booked for later. It is evicted then, and runs again."""
+    signal: str | None
+    """Warn the job with a signal before its time limit or an eviction, such as USR1@60s or all:USR1@60s."""
     terminal: Terminal | None
     """Run the job on a terminal."""

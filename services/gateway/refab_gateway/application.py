@@ -29,6 +29,7 @@ from refab_gateway.routes import (
     files,
     gateway,
     hosts,
+    job_control,
     jobs,
     namespaces,
     pools,
@@ -42,6 +43,7 @@ from refab_gateway.settings import GatewaySettings
 _MODULES = (
     submissions,
     jobs,
+    job_control,
     terminals,
     usage,
     workflows,

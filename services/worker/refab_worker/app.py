@@ -111,6 +111,7 @@ class Worker(Service[WorkerCore]):
             effects.StopRunner: self._staging.stop_runner,
             effects.CollectFiles: self._staging.collect,
             effects.DiscardStaging: self._staging.discard,
+            effects.SendSignal: self._launchers.send_signal,
             effects.Resume: self._launchers.resume,
             effects.ForgetRunner: self._launchers.forget,
             effects.SealOutput: self._seal_output,

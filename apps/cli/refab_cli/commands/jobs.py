@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import refab
-from refab_cli.changes import change_each, finish_changes
 from refab_cli.commands.usage import describe_peak
 from refab_cli.commands.workflows import show_workflow
 from refab_cli.output import (
@@ -33,7 +32,7 @@ from refab_common.units import format_duration, format_size, parse_duration, plu
 if TYPE_CHECKING:
     from refab_common.contracts.jobs import Attempt, Job
 
-_STATE_HELP = "List only pending, running, held, succeeded, failed or cancelled jobs."
+_STATE_HELP = "List only pending, running, held, succeeded, failed or cancelled jobs. It takes several."
 
 Ids = Annotated[list[str], argument("ID", "The id of an array or a workflow stands for all its jobs.")]
 
@@ -65,7 +64,7 @@ def wait(
 @app.command()
 def jobs(
     id: Annotated[str | None, argument("ID", "List only this job, or this array's jobs.")] = None,
-    state: Annotated[str | None, typer.Option("--state", metavar="STATE", help=_STATE_HELP)] = None,
+    state: Annotated[list[str] | None, typer.Option("--state", metavar="STATE", help=_STATE_HELP)] = None,
     user: Annotated[str | None, option("NAME", "List only this user's jobs.")] = None,
     namespace: Annotated[str | None, option("NAME", "List only the jobs of this namespace.")] = None,
     name: Annotated[str | None, option("TEXT", "List only jobs of this name.")] = None,
@@ -77,7 +76,7 @@ def jobs(
     """List jobs, finished ones too."""
     fold = not (json or id)  # A folded list has one row for each array, and not one for each of its jobs.
     found = refab.Client().jobs(
-        id, state=state, user=user, namespace=namespace, name=name, since=since, fold=fold, all_attempts=json
+        id, state=state or None, user=user, namespace=namespace, name=name, since=since, fold=fold, all_attempts=json
     )
     print_report(json, found, _print_jobs, if_empty="No jobs.")
 
@@ -136,6 +135,7 @@ def _print_job(job: "Job") -> None:
         "Attaches": format_functions(spec.attach),
         "Spread": "yes" if spec.spread else None,
         "Time limit": spec.time_limit and format_duration(spec.time_limit),
+        "Warning signal": spec.signal,
         "Estimate": spec.estimate and format_duration(spec.estimate),
         "Terminal": spec.terminal and f"ends after {format_duration(spec.terminal.idle_timeout)} of silence",
         "Retries": spec.retries or None,
@@ -171,37 +171,6 @@ def rescue(
     print_result(json, rescued, f"Rescued {rescued.id} ({plural(rescued.jobs, 'job')} to run)")
     if wait:
         check_succeeded(client, [rescued.id], wait_with_bar(client, [rescued.id]))
-
-
-@app.command()
-def cancel(ids: Ids, json: JsonFlag = False) -> None:
-    """End jobs for good."""
-    _change("cancel", "Cancelled", ids, json)
-
-
-@app.command()
-def hold(ids: Ids, json: JsonFlag = False) -> None:
-    """Keep jobs from running until they are released."""
-    _change("hold", "Held", ids, json)
-
-
-@app.command()
-def release(ids: Ids, json: JsonFlag = False) -> None:
-    """Let held or suspended jobs run."""
-    _change("release", "Released", ids, json)
-
-
-def _change(action: str, done: str, ids: list[str], json: bool) -> None:
-    from refab_common.contracts.jobs import parse_job_id
-
-    for id in ids:
-        parse_job_id(id)  # This reports a bad id before any job is changed.
-    changes = []
-    for changed in change_each(ids, getattr(refab.Client(), action)):
-        changes.append(changed)
-        if not json:
-            say(f"{done} {changed.id}" + (f" ({changed.jobs} jobs)" if changed.jobs > 1 else ""))
-    finish_changes(ids, changes, json)
 
 
 def _row(job: "Job") -> tuple[object, ...]:

@@ -75,7 +75,9 @@ def update(
         parse_job_id(id)  # This reports a bad id before any job is changed.
     client = refab.Client()
     replies = []
-    for updated in change_each(ids, lambda id: client.update(id, reset=reset or (), waiting_only=waiting_only, **options)):
+    for updated in change_each(
+        ids, lambda id: client.update(id, reset=reset or (), waiting_only=waiting_only, **options)
+    ):
         replies.append(updated)
         for warning in updated.warnings:
             notice(f"warning: {warning}")

@@ -21,7 +21,9 @@ class WorkerFeature(NamedTuple):
     """Says whether a job must wait for this feature. It is None if only commands to running jobs need it."""
 
 
-WORKER_FEATURES: dict[str, WorkerFeature] = {}
+WORKER_FEATURES: dict[str, WorkerFeature] = {
+    "signals": WorkerFeature("send signals to jobs", lambda spec: spec.signal),
+}
 """All that a worker of this release reports."""
 
 

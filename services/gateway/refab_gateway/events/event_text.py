@@ -32,6 +32,7 @@ _TEMPLATES = {
     "jobs-recall-requested": "from {allocation} on {node}",
     "jobs-returned": "not started on {node}",
     "job-started": "job {job}, attempt {attempt}, on {node}",
+    "job-signal-requested": "{user} sends {signal} to job {job}",
     "job-exited": "job {job}, attempt {attempt}: {outcome}",
     "workflow-started": "workflow {workflow}, from {owner}",
     "workflow-changed": "{user} asks to {action} the jobs of workflow {workflow}",

@@ -33,7 +33,7 @@ async def change_job(backend: Backend, command: ChangeJob) -> Changed:
         if not is_workflow_or_node(job):
             raise
     if job.id == job.workflow:
-        return await backend.ask(ChangeWorkflow(id=job.id, action=command.action, user=command.user, key=command.key))
+        return await backend.ask(ChangeWorkflow(**command.model_dump(exclude={"job"}), id=job.id))
     if current := (await backend.ask(Describe(id=job.id))).current:
         # This is tried even if the node has ended, since the request may repeat the cancel that ended it.
         try:

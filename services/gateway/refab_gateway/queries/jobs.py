@@ -172,7 +172,8 @@ async def _list_workflow_jobs(backend: Backend, id: str, query: ListJobs) -> Job
 
 def _matches(node: Job, query: ListJobs) -> bool:
     """Applies the query's filters to a node that has no job, as the scheduler applies them to jobs."""
-    wanted = {"state": query.state, "owner": query.user, "namespace": query.namespace, "name": query.name}
+    wanted = {"owner": query.user, "namespace": query.namespace, "name": query.name}
     has_wanted_fields = all(value in (None, getattr(node, field)) for field, value in wanted.items())
+    has_wanted_state = not query.states or node.state in query.states
     # `tried` asks only for jobs that have been given to a worker.
-    return has_wanted_fields and not query.tried and node.submitted_at >= (query.since or 0)
+    return has_wanted_fields and has_wanted_state and not query.tried and node.submitted_at >= (query.since or 0)

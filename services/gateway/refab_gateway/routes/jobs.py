@@ -222,7 +222,7 @@ JobAction = Literal["cancel", "hold", "release", "rescue"]
 
 def _check_action(action: str) -> str:
     if action not in get_args(JobAction):
-        raise NotFound(f"{action!r} is not an action; use cancel, hold, release or rescue")
+        raise NotFound(f"{action!r} is not an action; use cancel, hold, release, rescue, requeue or signal")
     return action
 
 
@@ -243,6 +243,7 @@ async def change(
 
     The action is `cancel`, `hold`, `release` or `rescue`, and only the job's owner or an operator may ask for it.
     The body can be left out, and a rescue ignores it. A `key` makes a cancel, a hold or a release safe to send again.
+    With `stop`, a hold also stops running jobs and holds them, which uses up no retry.
     """
     if action == "rescue":
         if not caller.is_operator:

@@ -22,6 +22,7 @@ from sqlalchemy import (
     bindparam,
     event,
     false,
+    or_,
     select,
     tuple_,
 )
@@ -151,8 +152,8 @@ def _matching(query: ListJobs) -> Select[int]:
     """Selects only the ids, so that the index has the whole answer and no body is read."""
     columns = submissions.c
     ids = select(columns.id).where(_is_finished).limit(query.limit)
-    if query.state is not None:
-        ids = ids.where(columns[query.state] > 0 if query.state in columns else false())
+    if query.states:
+        ids = ids.where(or_(false(), *(columns[state] > 0 for state in query.states if state in columns)))
     wanted = {"owner": query.user, "namespace": query.namespace, "name": query.name}
     ids = ids.where(*(columns[name] == value for name, value in wanted.items() if value is not None))
     return ids if query.since is None else ids.where(columns.submitted_at >= query.since)

@@ -18,6 +18,7 @@ from refab_scheduler.domain.attempts.taints import TaintEvictions
 from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.cluster.region_reservations import RegionReservations
+from refab_scheduler.domain.filter_commands import FilterCommands
 from refab_scheduler.domain.framework import PluginProfile, Plugins
 from refab_scheduler.domain.job_commands import JobCommands
 from refab_scheduler.domain.jobs.archive import Archive
@@ -82,7 +83,7 @@ class SchedulerCore(Core):
         self._workflows = WorkflowJobs(self, self.store)
         self._image_builds = ImageBuildJobs(self, self.store)
         self.rescues = Rescues(self, self.store)
-        self._outcomes = AttemptOutcomes(self, self.store, self.allocations, self._runtimes)
+        self._outcomes = AttemptOutcomes(self, self.store, self.allocations, self._runtimes, settings)
         self._actions = JobActions(self.store, self.allocations, self._outcomes)
         self.advance_reservations = AdvanceReservations(self, self.queues)
         self._add_reservation_parts()
@@ -90,6 +91,7 @@ class SchedulerCore(Core):
         of_jobs = (self.store, self._keys, self._reserved_ids, self._workflows, self.rescues, self._actions)
         self._job_commands = JobCommands(self, *of_jobs, self.namespaces, self.plugins)
         self.add_handlers_of(self._job_commands)
+        self.add_handlers_of(FilterCommands(self, self.store, self.allocations, self._keys, self._actions))
 
     def _add_reservation_parts(self) -> None:
         table = self.advance_reservations
@@ -259,7 +261,7 @@ class SchedulerCore(Core):
         if event.action == "release":
             self._recovery.workflows.drop(event.workflow)
         for submission in self._workflows.affected_by(event):
-            self._actions.apply(event.action, submission, submission.indexes, event.user)
+            self._actions.apply(event.action, submission, submission.indexes, event.user, event.stop)
             if event.action == "hold":
                 self._actions.hold_retries(submission, event.user)
 

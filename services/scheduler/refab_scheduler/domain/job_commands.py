@@ -24,7 +24,7 @@ from refab_scheduler.domain.placement.plugin_access import PluginCluster
 
 WHY_NOT_APPLICABLE = {
     "cancel": "has already ended",
-    "hold": "is not waiting, and a hold only keeps jobs from starting; `refab cancel` ends a running one",
+    "hold": "is not waiting; `refab hold --stop` stops and holds a running job, unless it is on a terminal",
     "release": "is not held or suspended",
 }
 """For each action, what a user is told about a job to which it does not apply."""
@@ -112,7 +112,7 @@ class JobCommands:
         if submission is None:
             raise Refused(f"job {request.job} {WHY_NOT_APPLICABLE['cancel']}")
         indexes = submission.indexes if index is None or submission.spec.gang else Indexes.one(index)
-        count = self._actions.apply(request.action, submission, indexes, request.user)
+        count = self._actions.apply(request.action, submission, indexes, request.user, request.stop)
         if not count:
             raise Refused(f"job {request.job} {WHY_NOT_APPLICABLE[request.action]}")
         if request.key:

@@ -14,6 +14,8 @@ class SchedulerSettings(Model):
     """With `place-first`, a job that needs a load gets a whole region by type, and waits there for its image."""
     unreachable_toleration: Duration = 60.0
     """How long jobs are left on an unreachable node before they run elsewhere."""
+    longest_eviction_warning: Duration = 120.0
+    """The longest time for which a job's warning signal can put off its eviction."""
     region_keep: Duration = 10.0
     """How long a freshly loaded region is reserved for the shape that it was loaded for."""
     reservation_grace: Duration = 30.0

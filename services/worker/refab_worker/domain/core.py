@@ -96,6 +96,8 @@ class WorkerCore(Core):
         """The allocations, by the name of their runner."""
         self.loads = self._devices.loads
         self._staged = Records(self, "staged-jobs", StagedJob)
+        self._warnings = Records(self, "eviction-warnings", float)
+        """For each attempt that is warned of its eviction, the seconds between the warning and SIGTERM."""
         self._work_wanted = Records(self, "work-wanted", str)
         """The id of a restore from a backup, while the scheduler waits to hear what this node is running."""
         self.is_leaving = False
@@ -174,7 +176,8 @@ class WorkerCore(Core):
             self._do(effects.Recall(runner, [key for key, job in record.jobs.items() if not job.stop], stop=False))
             for ticket, job in record.jobs.items():
                 if job.stop:
-                    self._do(effects.Recall(runner, [ticket], stop=True, grace=job.grace))
+                    warning = self._warnings.get(_attempt_key(runner, ticket))
+                    self._do(effects.Recall(runner, [ticket], stop=True, grace=job.grace, warning=warning))
                 if job.resumed:
                     self._do(effects.Resume(runner, ticket, job.suspended[-1]))
             if record.closing:
@@ -263,9 +266,17 @@ class WorkerCore(Core):
         if self._is_for_this_worker(event) and (runner := self._runner_of.get(event.allocation)):
             jobs = self._edit_record(runner).jobs
             tickets = [run.ticket for run in event.runs if run.ticket in jobs]
-            if event.stop:
-                jobs |= {ticket: jobs[ticket]._replace(stop=True, grace=event.grace) for ticket in tickets}
-            self._do(effects.Recall(runner, tickets, event.stop, event.grace))
+            for ticket in tickets if event.stop else ():
+                jobs[ticket] = jobs[ticket]._replace(stop=True, grace=event.grace)
+                self._warnings.drop(_attempt_key(runner, ticket))
+                if event.warning:
+                    self._warnings.put(_attempt_key(runner, ticket), event.warning)
+            self._do(effects.Recall(runner, tickets, event.stop, event.grace, event.warning))
+
+    @handles
+    def signal_requested(self, event: events.JobSignalRequested) -> None:
+        if self._is_for_this_worker(event) and (runner := self._runner_of.get(event.allocation)):
+            self._do(effects.SendSignal(runner, event.ticket, event.signal, event.to))
 
     @handles
     def resume_requested(self, event: events.JobResumeRequested) -> None:
@@ -319,7 +330,7 @@ class WorkerCore(Core):
             self._return_jobs(runner, list(report.returned))
 
     def _command_exited(self, runner: str, exited: events.JobExited) -> None:
-        key = _staged_key(runner, exited.ticket)
+        key = _attempt_key(runner, exited.ticket)
         if not (staged := self._staged.get(key)):
             self._finish_job(runner, exited)
         elif not staged.command_exit:
@@ -338,8 +349,10 @@ class WorkerCore(Core):
             self._report(events.JobsReturned(node=record.allocation.node, runs=runs))
 
     def _remove_job(self, runner: str, ticket: int) -> AssignedJob:
-        if self._staged and self._staged.drop(_staged_key(runner, ticket)):
+        if self._staged and self._staged.drop(_attempt_key(runner, ticket)):
             self._do(effects.DiscardStaging(runner, ticket))
+        if self._warnings:
+            self._warnings.drop(_attempt_key(runner, ticket))
         return self.allocations[runner].jobs.pop(ticket)
 
     def _try_to_end_runner(self, runner: str) -> bool:
@@ -363,7 +376,7 @@ class WorkerCore(Core):
     @handles
     def attempt_staged(self, notice: notices.AttemptStaged) -> None:
         record = self.allocations.get(notice.runner)
-        key = _staged_key(notice.runner, notice.ticket)
+        key = _attempt_key(notice.runner, notice.ticket)
         if not record or notice.ticket not in record.jobs:  # The job was returned before this notice came.
             self._do(effects.DiscardStaging(notice.runner, notice.ticket))
         elif key not in self._staged:
@@ -371,20 +384,20 @@ class WorkerCore(Core):
 
     @handles
     def disk_exceeded(self, notice: notices.DiskExceeded) -> None:
-        key = _staged_key(notice.runner, notice.ticket)
+        key = _attempt_key(notice.runner, notice.ticket)
         if (staged := self._staged.get(key)) and not staged.command_exit:
             self._staged.put(key, staged).over_disk = (notice.used_bytes, notice.limit_bytes)
             self._do(effects.Recall(notice.runner, [notice.ticket], stop=True))
 
     @handles
     def files_collected(self, notice: notices.FilesCollected) -> None:
-        if (staged := self._staged.get(_staged_key(notice.runner, notice.ticket))) and staged.command_exit:
+        if (staged := self._staged.get(_attempt_key(notice.runner, notice.ticket))) and staged.command_exit:
             is_cancelled = self.allocations[notice.runner].jobs[notice.ticket].stop
             self._finish_staged_job(staged, staged.after_collection(staged.command_exit, notice, is_cancelled))
 
     @handles
     def staging_failed(self, notice: notices.StagingFailed) -> None:
-        staged = self._staged.get(_staged_key(notice.runner, notice.ticket))
+        staged = self._staged.get(_attempt_key(notice.runner, notice.ticket))
         if staged and notice.kind == "while-running":
             self._do(effects.Recall(notice.runner, [notice.ticket], stop=True))
         elif staged:
@@ -422,7 +435,7 @@ class WorkerCore(Core):
         self._node_report_due |= self._devices.gpus_checked(notice)
 
 
-def _staged_key(runner: str, ticket: int) -> str:
+def _attempt_key(runner: str, ticket: int) -> str:
     return f"{runner}/{ticket}"
 
 

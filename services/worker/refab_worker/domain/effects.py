@@ -7,6 +7,7 @@ runner with another name. A *ticket* is the number that the scheduler gave to on
 from dataclasses import dataclass
 
 from refab_common.contracts.events import Batch
+from refab_common.contracts.jobs.signals import SignalTarget
 from refab_common.contracts.resources import Allocation, Image, RegionId
 from refab_common.contracts.usage import Resource
 
@@ -41,6 +42,18 @@ class Recall:
     """Whether to stop the running job too, if it is among the tickets."""
     grace: float | None = None
     """The seconds between SIGTERM and SIGKILL. None means the worker's own setting."""
+    warning: float | None = None
+    """If this is set, the running job first gets its warning signal, and SIGTERM only this many seconds later."""
+
+
+@dataclass(slots=True)
+class SendSignal:
+    """Send a signal to a job if it is running. A restarted worker does not repeat this, so no job gets it twice."""
+
+    runner: str
+    ticket: int
+    signal: str
+    to: SignalTarget
 
 
 @dataclass(slots=True)

@@ -134,7 +134,13 @@ class LauncherPool:
 
     def recall(self, effect: effects.Recall) -> None:
         if (runner := self._runners.get(effect.runner)) and not runner.ended and effect.tickets:
-            runner.connection.order("recall", effect.tickets, effect.stop, effect.grace)
+            # Only a job with a warning signal has a `warning`, and no launcher of an earlier release runs such a job.
+            warning = () if effect.warning is None else (effect.warning,)
+            runner.connection.order("recall", effect.tickets, effect.stop, effect.grace, *warning)
+
+    def send_signal(self, effect: effects.SendSignal) -> None:
+        if (runner := self._runners.get(effect.runner)) and not runner.ended:
+            runner.connection.order("signal", effect.ticket, effect.signal, effect.to)
 
     def resume(self, effect: effects.Resume) -> None:
         if (runner := self._runners.get(effect.runner)) and not runner.ended:

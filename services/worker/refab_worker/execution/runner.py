@@ -28,7 +28,7 @@ from refab_worker.output.spool import Spool
 from refab_worker.output.usage import UsageSender
 from refab_worker.threads import in_thread
 
-PROGRAM_FIELDS = {"command", "folder", "time_limit", "terminal", "streams", "stop_signal", "profile"}
+PROGRAM_FIELDS = {"command", "folder", "time_limit", "terminal", "streams", "stop_signal", "warning_signal", "profile"}
 """The fields of a `Program` that go to the launcher as they are."""
 
 DEFAULT_OVERUSE = Overuse().model_dump()

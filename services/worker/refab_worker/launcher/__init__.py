@@ -11,7 +11,8 @@ the launchers of an older release, so neither format may change.
 | --- | --- |
 | serve JOURNAL SOCKET SPOOL VARIABLES CGROUPS DEVICE_SOCKETS | Begin to work for an allocation. |
 | run PROGRAM [[TICKET, JOB, ATTEMPT]...] | Queue these jobs. |
-| recall TICKETS STOP GRACE | Return those that have not started. With STOP, also stop the running one. |
+| recall TICKETS STOP GRACE [WARNING] | Return those that have not started. With STOP, also stop the running one. |
+| signal TICKET NAME TARGET | Send a signal to the job's main process, to its other processes, or to all. |
 | resume TICKET RESOURCE | Continue a job that was suspended for overusing the resource. |
 | type TICKET OFFSET HEX SIZE | Type keys into the job's terminal, and resize it. Keys are never stored. |
 | pace SECONDS UNTIL | Until that time, leave at least so many seconds between usage samples. |

@@ -50,6 +50,8 @@ class Attempt:
         self._time_limit_at = self.began + (program.time_limit or NEVER)
         self._signal_at, self._signal = NEVER, signal.SIGTERM
         """When the job's processes get their next signal, and which one."""
+        self._warned_at = -NEVER
+        """When the job last got its warning signal."""
         self._script_folder: tuple[str, UnixUser | None] | None = None
 
     def start(self, allocation_variables: Variables, null: int, sockets: DeviceSockets) -> int:
@@ -110,22 +112,59 @@ class Attempt:
         duplicate = os.POSIX_SPAWN_DUP2
         return [(duplicate, stdin, 0), (duplicate, self.outputs[0].job_end, 1), (duplicate, self._stderr_end, 2)]
 
-    def stop(self, outcome: str, grace: float | None = None) -> None:
-        """Begins to end the job. The first call sets the outcome, and a later one can only hasten the SIGKILL."""
+    def stop(self, outcome: str, grace: float | None = None, warning: float = 0) -> None:
+        """Begins to end the job. The first call sets the outcome, and a later one can only hasten the signals.
+
+        With a `warning`, the job gets its warning signal now, and SIGTERM after so many seconds or at its time limit.
+        """
         grace = self._default_grace if grace is None else grace
         if self._status is None and self.outcome == "exited":
             self.outcome = outcome
-            self._signal_at = 0
+            self._signal_at = min(time.monotonic() + warning, self._time_limit_at)
+            if warning and not self._is_warned_of_limit:
+                self._warn()
             self._time_limit_at = NEVER
             self._grace = grace
+        elif not warning and self._status is None and self._signal == signal.SIGTERM:
+            self._signal_at = 0
         self._grace = min(self._grace, grace)
         self.limits.lift()
         if self._signal == signal.SIGKILL:
             self._signal_at = min(self._signal_at, time.monotonic() + grace)
 
+    def send_signal(self, name: str, target: str) -> None:
+        """`target` is `main`, `children` or `all`."""
+        number = signal.Signals[name]
+        main = self.pid if self._status is None else None  # Once it is reaped, its pid may be another process's.
+        if target != "main":
+            processes.signal_all(number, but=main if target == "children" else None)
+        elif main:
+            processes.signal_one(main, number)
+
+    def _warn(self) -> None:
+        if self._program.warning_signal:
+            name, _, target = self._program.warning_signal
+            self._warned_at = time.monotonic()
+            self.send_signal(name, target)
+
+    @property
+    def _warning_at(self) -> float:
+        """When the job is due a warning of its time limit. If the limit is extended, it is warned again."""
+        if not self._program.warning_signal:
+            return NEVER
+        seconds, limit = self._program.warning_signal[1], self._time_limit_at - self.began
+        # At its very start, a job would be killed by the signal before it could install a handler.
+        return self._time_limit_at - (seconds if seconds < limit else limit / 2)
+
+    @property
+    def _is_warned_of_limit(self) -> bool:
+        return self._warned_at >= self._warning_at
+
     @property
     def deadline(self) -> float:
-        return min(self._measure_at, self.limits.wake_at, self._time_limit_at, self._signal_at, self._idle_at)
+        warning_at = NEVER if self._is_warned_of_limit else self._warning_at
+        limits_at = min(self.limits.wake_at, warning_at, self._time_limit_at)
+        return min(self._measure_at, limits_at, self._signal_at, self._idle_at)
 
     @property
     def _idle_at(self) -> float:
@@ -136,6 +175,8 @@ class Attempt:
         """Applies the time limits, and sends the signals that are due."""
         if now >= self._time_limit_at:
             self.stop("time-limit")
+        if now >= self._warning_at and not self._is_warned_of_limit:
+            self._warn()
         if now >= self._idle_at:
             self.stop("idle")
         if now >= self.limits.wake_at:
@@ -192,8 +233,8 @@ class Attempt:
             if pid == self.pid and self._status is None:
                 self._status = status
                 self._time_limit_at = NEVER
-                if self._signal_at == NEVER:
-                    self._signal_at = time.monotonic() + STRAGGLER_SECONDS
+                if self._signal == signal.SIGTERM:  # It has not been sent yet, and a warning's time need not run out.
+                    self._signal_at = min(self._signal_at, time.monotonic() + STRAGGLER_SECONDS)
 
     def result(self) -> list[object]:
         """The rest of the journal's `exited` entry: outcome, exit code, detail, peak, output lengths and usage."""

@@ -270,7 +270,7 @@ class Launcher:
             self._has_reported_low_work = False
             self._seen.update(ticket for ticket, *_ in jobs)
 
-    def _order_recall(self, tickets: list[int], stop: bool, grace: float | None = None) -> None:
+    def _order_recall(self, tickets: list[int], stop: bool, grace: float | None = None, warning: float = 0) -> None:
         wanted = set(tickets)
         returned = (wanted - self._seen) | (wanted & {ticket for ticket, *_ in self._queue})
         self._seen |= wanted
@@ -279,7 +279,11 @@ class Launcher:
             self._write_journal("returned", sorted(returned))
             self._send_sign_at = 0
         if stop and self._attempt and self._attempt.ticket in wanted:
-            self._attempt.stop("stopped", grace)
+            self._attempt.stop("stopped", grace, warning)
+
+    def _order_signal(self, ticket: int, name: str, target: str) -> None:
+        if self._attempt and self._attempt.ticket == ticket:
+            self._attempt.send_signal(name, target)
 
     def _order_resume(self, ticket: int, resource: str) -> None:
         if self._attempt and self._attempt.ticket == ticket and self._attempt.limits.suspended == resource:

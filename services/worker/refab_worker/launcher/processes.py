@@ -83,8 +83,12 @@ def descendants() -> list[int]:
     return found[1:]
 
 
-def signal_all(number: int) -> None:
-    _signal(descendants(), number)
+def signal_all(number: int, but: int | None = None) -> None:
+    _signal([pid for pid in descendants() if pid != but], number)
+
+
+def signal_one(pid: int, number: int) -> None:
+    _signal([pid], number)
 
 
 def _signal(pids: list[int], number: int) -> None:

@@ -49,6 +49,8 @@ class Program(SimpleNamespace):
     streams: dict[str, object] | None = None
     """The files that the user has named for stdin, stdout and stderr."""
     stop_signal: int | None = None
+    warning_signal: tuple[str, float, str] | None = None
+    """The signal's name, how many seconds before the time limit it is due, and which processes get it."""
     limits: dict[str, object] | None = None
     profile: str = ""
     """The name under which the monitor learns the memory use of similar jobs."""

@@ -253,7 +253,8 @@ class WorkflowCore(Core):
             runner.cancel(Reason(code="cancelled", message=f"cancelled by {command.user}"))
         else:
             workflow.epoch += 1  # This number marks the scheduler's reports from before this change as out of date.
-            self.emit(WorkflowChanged(workflow=workflow.id, action=action, user=command.user, epoch=workflow.epoch))
+            same = command.model_dump(include={"action", "user", "stop"})
+            self.emit(WorkflowChanged(**same, workflow=workflow.id, epoch=workflow.epoch))
         if action != "hold":
             runner.release()
         self._dirty[workflow.id] = runner

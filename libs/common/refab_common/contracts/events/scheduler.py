@@ -4,6 +4,7 @@ from typing import Annotated
 
 from refab_common.contracts.base import LEFT_OUT_IF_NONE, Event, Model, Reason, Time, WorkerEvent
 from refab_common.contracts.jobs import JobSpec, Program, Run, Shape, State, Stream
+from refab_common.contracts.jobs.signals import SignalTarget
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Allocation, Image, RegionId
 from refab_common.contracts.sensitive import Sensitive
@@ -112,6 +113,19 @@ class JobsRecallRequested(WorkerEvent, wire_type="jobs-recall-requested"):
     stop: bool = False
     grace: float | None = None
     """Seconds between SIGTERM and SIGKILL. None leaves that to the worker's setting."""
+    warning: Annotated[float | None, LEFT_OUT_IF_NONE] = None
+    """If this is set, a running job first gets its warning signal, and SIGTERM only this many seconds later."""
+
+
+class JobSignalRequested(WorkerEvent, wire_type="job-signal-requested"):
+    """The worker is to send a signal to an attempt, if that is still running."""
+
+    job: str
+    allocation: str
+    ticket: int
+    signal: str
+    to: SignalTarget
+    user: Annotated[str, Sensitive.USER]
 
 
 class JobResumeRequested(WorkerEvent, wire_type="job-resume-requested"):

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
-from refab_common.contracts.base import Digest, Model, Text, UserModel
+from refab_common.contracts.base import LEFT_OUT_IF_NONE, Digest, Model, Text, UserModel
 from refab_common.contracts.files import STDIN, Input, PathText, StagingSpec
 from refab_common.contracts.jobs.ids import job_id, parse_job_id
 from refab_common.contracts.jobs.requirements import Constraints, Resources
+from refab_common.contracts.jobs.signals import WarningSignal, normalized_warning
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import (
     Streams,
@@ -104,6 +105,13 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
         DURATION, "Tell the scheduler how long the job should run. This is not a limit.", default=None, ge=0, le=10**9
     )
     """Seconds that it is expected to run. This guides decisions, and never ends a job."""
+    signal: Annotated[Annotated[str, BeforeValidator(normalized_warning)] | None, LEFT_OUT_IF_NONE] = option(
+        TEXT,
+        "Warn the job with a signal before its time limit or an eviction, such as USR1@60s or all:USR1@60s.",
+        "NAME@DURATION",
+        default=None,
+    )
+    """The main process gets the signal, unless the text begins with `children:` or `all:`."""
     retries: int = option(INTEGER, "Try a failed job again up to N times.", default=0, ge=0, le=1000)
     priority: int = option(
         INTEGER, "Set the job's priority. A higher number goes first.", default=0, ge=-(10**9), le=10**9
@@ -146,6 +154,10 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
     def awaits_image(self) -> bool:
         """Whether its image file has yet to be read."""
         return self.image_path is not None and self.image is None
+
+    @property
+    def warning_signal(self) -> WarningSignal | None:
+        return WarningSignal.parse(self.signal) if self.signal else None
 
     @property
     def indexes(self) -> str | None:
@@ -261,6 +273,7 @@ class Program(Model):
     checkpoint: Digest | None = None
     stop_signal: int | None = None
     """The signal that stops the job, if it is not SIGTERM."""
+    warning_signal: Annotated[WarningSignal | None, LEFT_OUT_IF_NONE] = None
     overuse: Overuse | None = None
     """What happens if the job uses more than it asked for. It is set only if that is not the default."""
     profile: Annotated[str, Sensitive.USER_AND_WORDS] = ""
@@ -278,6 +291,7 @@ class Program(Model):
             command=filled.command,
             folder=spec.folder,
             time_limit=spec.time_limit,
+            warning_signal=spec.warning_signal,
             terminal=spec.terminal,
             variables=filled.variables | variables,
             staged=spec.for_worker(job) if spec.is_staged else None,

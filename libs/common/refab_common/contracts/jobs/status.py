@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from itertools import takewhile
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from pydantic import model_validator
 
 from refab_common.contracts.base import Digest, Model, Reason, Time
 from refab_common.contracts.jobs.spec import JobSpec
 from refab_common.contracts.usage import Usage
+from refab_common.errors import BadInput
 
 State = Literal["pending", "running", "held", "succeeded", "failed", "cancelled"]
 Stream = Literal["stdout", "stderr"]
@@ -36,6 +37,18 @@ Outcome = Literal[
 `idle` means that its terminal was unused for too long, and `undelivered` that its outputs did not reach the submitter's
 folder.
 """
+
+
+def split_states(given: object) -> object:
+    """For a field that takes several states, lets a person write them as a list, or with commas between them."""
+    parts = [given] if isinstance(given, str) else given
+    if not isinstance(parts, list | tuple):
+        return given
+    states = tuple(dict.fromkeys(word.strip() for part in parts for word in str(part).split(",")))
+    for state in states:
+        if state not in get_args(State):
+            raise BadInput(f"{state!r} is not a state; choose among {', '.join(get_args(State))}")
+    return states
 
 
 class Run(Model):

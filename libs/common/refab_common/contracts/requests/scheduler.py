@@ -3,10 +3,10 @@
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from refab_common.contracts.base import Command, Digest, Done, Model, Name, Query, Reason, Time
-from refab_common.contracts.jobs import Attempt, Job, JobSpec, State
+from refab_common.contracts.base import LEFT_OUT_IF_FALSE, Command, Digest, Done, Model, Name, Query, Reason, Time
+from refab_common.contracts.jobs import Attempt, Job, JobSpec, State, split_states
 from refab_common.contracts.jobs.failures import FailureGroup
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.sensitive import Sensitive
@@ -133,6 +133,8 @@ class ChangeJob(Command[Changed], wire_type="change-job"):
     user: Annotated[str, Sensitive.USER]
     key: str | None = Field(default=None, min_length=1, max_length=128)
     """An idempotency key. Sending the same key again within an hour gives the same reply, and changes nothing."""
+    stop: Annotated[bool, LEFT_OUT_IF_FALSE] = False
+    """For a hold: also ends the attempts of running jobs, which does not count against their retries."""
 
 
 class FoundId(Model):
@@ -200,7 +202,8 @@ class ListJobs(Query[JobPage], wire_type="list-jobs"):
 
     service = "scheduler"
     job: str | None = None
-    state: State | None = None
+    state: Annotated[State | tuple[State, ...], BeforeValidator(split_states)] | None = None
+    """Lists only the jobs that are in this state, or in one of these."""
     user: str | None = None
     namespace: str | None = None
     name: str | None = None
@@ -214,6 +217,11 @@ class ListJobs(Query[JobPage], wire_type="list-jobs"):
     limit: int = Field(default=500, ge=1, le=1000)
     compact: bool = False
     """Asks for a `CompactJobPage`."""
+
+    @property
+    def states(self) -> tuple[State, ...]:
+        """The states that are asked for. It is empty if any will do."""
+        return (self.state,) if isinstance(self.state, str) else self.state or ()
 
 
 class Counts(Model):

@@ -7,6 +7,7 @@ number that rises with each hold or release, so that a report from before that i
 from typing import Annotated, Literal
 
 from refab_common.contracts.base import (
+    LEFT_OUT_IF_FALSE,
     Digest,
     Event,
     Model,
@@ -49,6 +50,8 @@ class WorkflowChanged(Event, wire_type="workflow-changed"):
     epoch: int | None = None
     tickets: tuple[str, ...] | None = None
     """Set if only the jobs with these tickets are meant."""
+    stop: Annotated[bool, LEFT_OUT_IF_FALSE] = False
+    """For a hold: the running jobs are stopped and held too."""
 
 
 class WorkflowStarted(Event, wire_type="workflow-started"):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from refab_common.contracts.base import (
+    LEFT_OUT_IF_FALSE,
     Command,
     Digest,
     Done,
@@ -80,6 +81,8 @@ class ChangeWorkflow(Command[Changed], wire_type="change-workflow"):
     user: Annotated[str, Sensitive.USER]
     key: str | None = None
     """An idempotency key. If it is the key of the last change, this request is a repeat and changes nothing."""
+    stop: Annotated[bool, LEFT_OUT_IF_FALSE] = False
+    """As in `ChangeJob`."""
 
 
 class WorkflowView(Model):

@@ -244,7 +244,9 @@ class AllocationTable:
                 batches, size = [], 0
         self._records.put(allocation.id, allocation.record)
 
-    def recall(self, jobs: Iterable[JobRecord], stop: bool = False, grace: float | None = None) -> None:
+    def recall(
+        self, jobs: Iterable[JobRecord], stop: bool = False, grace: float | None = None, warning: float | None = None
+    ) -> None:
         """Ask workers to give back the jobs that have not started. With `stop`, they also end those that have."""
         for allocation, group in groupby(sorted(jobs, key=lambda job: self.of(job).id), self.of):
             together = list(group)
@@ -254,7 +256,9 @@ class AllocationTable:
                     allocation.queue.recalling += 1
                 self._store.records.put(job.id, job)
             runs = tuple(job.assignment for job in together)
-            self._core.emit(events.JobsRecallRequested(**address(allocation), runs=runs, stop=stop, grace=grace))
+            self._core.emit(
+                events.JobsRecallRequested(**address(allocation), runs=runs, stop=stop, grace=grace, warning=warning)
+            )
 
     def start(self, job: JobRecord, at: float) -> LiveAllocation:
         allocation = self.of(job)

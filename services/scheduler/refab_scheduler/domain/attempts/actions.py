@@ -1,14 +1,15 @@
-"""Cancels, holds and releases jobs at the request of a user or a workflow."""
+"""Cancels, holds, releases and requeues jobs at the request of a user or a workflow."""
 
 from typing import Literal
 
+from refab_common.contracts.base import Reason
 from refab_common.indexes import Indexes
 from refab_scheduler.domain.allocations.table import AllocationTable
-from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
+from refab_scheduler.domain.attempts.outcomes import HELD_BY_USER, REQUEUED, AttemptOutcomes
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import JobRecord, RequestedAction, Submission
 
-Action = Literal["cancel", "hold", "release"]
+Action = Literal["cancel", "hold", "release", "requeue"]
 
 
 class JobActions:
@@ -25,13 +26,21 @@ class JobActions:
         self._allocations = allocations
         self._outcomes = outcomes
 
-    def apply(self, action: Action, submission: Submission, indexes: Indexes, user: str) -> int:
-        """Returns how many of the jobs the action applied to."""
+    def apply(self, action: Action, submission: Submission, indexes: Indexes, user: str, stop: bool = False) -> int:
+        """Returns how many of the jobs the action applied to. `stop` makes a hold apply to running jobs too."""
         active = [job for job in self._store.records_among(submission, indexes) if job.is_active]
         if action == "cancel":
             self._request("cancel", submission, active, user)
             self._allocations.recall([job for job in active if job.allocation_id], stop=True)
             return len(active) + self._store.cancel(submission, indexes)
+        if action == "requeue":
+            stopped = _stoppable(submission, active)
+            self._outcomes.stop_for_user(stopped, Reason(code=REQUEUED, message=f"requeued by {user}"))
+            return len(stopped)
+        if action == "hold" and stop and (stopped := _stoppable(submission, active)):
+            self._request("hold", submission, stopped, user)
+            self._outcomes.stop_for_user(stopped, Reason(code=HELD_BY_USER, message=f"held by {user}"))
+            return len(stopped) + self._hold(submission, indexes, [], user)
         if action == "hold":
             return self._hold(submission, indexes, active, user)
         about_to_be_held = [job for job in active if job.requested_action == "hold"]
@@ -61,3 +70,8 @@ class JobActions:
         for job in jobs:
             job.requested_action = action
             self._store.save_job(job)
+
+
+def _stoppable(submission: Submission, active: list[JobRecord]) -> list[JobRecord]:
+    """The jobs that can be stopped to run again later. Nobody would be at the terminal of such a second attempt."""
+    return [] if submission.spec.terminal else [job for job in active if job.requested_action != "cancel"]

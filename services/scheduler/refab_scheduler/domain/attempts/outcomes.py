@@ -19,6 +19,7 @@ from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import AttemptRecord, JobRecord
 from refab_scheduler.domain.model.queues import LiveAllocation
 from refab_scheduler.domain.queues.runtimes import Runtimes
+from refab_scheduler.domain.settings import SchedulerSettings
 
 MAX_LOSSES = 5
 """A job that takes its launcher or node down each time must not do so for ever."""
@@ -29,6 +30,11 @@ NEEDS_A_PERSON = ("no-unix-user", "missing-folder", "missing-input", "undelivere
 """After these outcomes a job is held."""
 GANG_BROKEN = "gang-broken"
 """The reason of an attempt that was evicted because another member of its gang failed."""
+REQUEUED = "requeued"
+HELD_BY_USER = "held-by-user"
+"""This and `REQUEUED` are the reasons of attempts that a user had stopped, so that their jobs can run again."""
+OVERRIDDEN_BY_REQUEUE = ("exited", "time-limit", "missing-output")
+"""A job that requeues itself may end in these ways before it is stopped. It runs again all the same."""
 
 
 class AttemptOutcomes:
@@ -38,11 +44,14 @@ class AttemptOutcomes:
     its worker. The attempt that is most to blame then decides for all of them.
     """
 
-    def __init__(self, core: Core, store: JobStore, allocations: AllocationTable, runtimes: Runtimes) -> None:
+    def __init__(
+        self, core: Core, store: JobStore, allocations: AllocationTable, runtimes: Runtimes, settings: SchedulerSettings
+    ) -> None:
         self._core = core
         self._store = store
         self._allocations = allocations
         self._runtimes = runtimes
+        self._settings = settings
 
     def reindex(self) -> None:
         self._started: list[Started] = []
@@ -129,13 +138,36 @@ class AttemptOutcomes:
             self._allocations.mark_evicted(self._allocations.of(job))
             if job.state == "running":
                 self._core.emit(events.JobEvictionRequested(job=job.id, reason=reason))
-        self._allocations.recall(leaving, stop=True, grace=grace)
+        unwarned = []
+        for job in leaving:
+            warning = self._store.submission_of(job).spec.warning_signal
+            # A gang that has lost a member cannot save its state any more.
+            if warning and reason.code != GANG_BROKEN:
+                seconds = min(warning.seconds, self._settings.longest_eviction_warning)
+                self._allocations.recall([job], stop=True, grace=grace, warning=seconds)
+            else:
+                unwarned.append(job)
+        self._allocations.recall(unwarned, stop=True, grace=grace)
+
+    def stop_for_user(self, jobs: list[JobRecord], reason: Reason) -> None:
+        """End these attempts as an eviction does, but with no warning. An eviction that is under way stops waiting."""
+        on_workers = [job for job in jobs if job.allocation_id]
+        for job in on_workers:
+            earlier = job.eviction
+            job.eviction = reason
+            if earlier and earlier.code not in (REQUEUED, HELD_BY_USER):
+                job.eviction = Reason(code=reason.code, message=f"{reason.message} while evicted: {earlier.message}")
+            self._allocations.mark_evicted(self._allocations.of(job))
+            if job.state == "running":
+                self._core.emit(events.JobEvictionRequested(job=job.id, reason=reason))
+        self._allocations.recall(on_workers, stop=True)
 
     def _end(self, job: JobRecord, attempt: AttemptRecord, detail: str | None, results: Results | None = None) -> None:
         allocation = self._allocations.unassign(job)
         spec = self._store.submission_of(job).spec
         attempt.requested_memory_bytes = allocation.resources.memory_bytes
-        if job.eviction and attempt.outcome == "stopped" and job.requested_action != "cancel":
+        is_requeued = job.eviction and job.eviction.code == REQUEUED and attempt.outcome in OVERRIDDEN_BY_REQUEUE
+        if job.eviction and (attempt.outcome == "stopped" or is_requeued) and job.requested_action != "cancel":
             attempt.outcome = "evicted"
             attempt.reason = job.eviction
         elif not attempt.reason:
@@ -189,7 +221,8 @@ class AttemptOutcomes:
             elif attempt.outcome in NOT_ITS_FAULT:
                 if attempt.outcome == "lost":
                     job.losses += 1
-                if not spec.rerun or job.losses >= MAX_LOSSES:
+                may_rerun = spec.rerun or reason.code in (REQUEUED, HELD_BY_USER)
+                if not may_rerun or job.losses >= MAX_LOSSES:
                     why = f"that has happened {job.losses} times" if spec.rerun else "it may not be rerun unasked"
                     job.reason = Reason(code=reason.code, message=f"{reason.message}, and {why}")
             elif job.requested_action != "cancel" and attempt.outcome != "checkpointed":

@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Annotated
 
+from refab_common.contracts.requests.job_filters import ChangeMatchingJobs
 from refab_common.contracts.requests.scheduler import ChangeJob, SubmitJob
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.core import Core, Records
@@ -15,12 +16,15 @@ MOST_KEYS = 10_000
 CROWDED_KEY_SECONDS = 60
 """Keys beyond `MOST_KEYS` stay only for as long as a client may still be repeating its request."""
 
+KeyedRequest = SubmitJob | ChangeJob | ChangeMatchingJobs
+
 
 @dataclass(slots=True)
 class IdempotencyRecord:
     """What is needed to give a repeated request the reply that the first one got."""
 
     submission: int
+    """For a `ChangeMatchingJobs`, this is the reply's `next`, or 0."""
     jobs: int
     at: float
     warnings: Annotated[tuple[str, ...], Sensitive.OMITTED] = ()
@@ -37,7 +41,7 @@ class IdempotencyKeys:
     def reindex(self) -> None:
         self._by_age = deque(sorted(self._records, key=lambda key: self._records[key].at))
 
-    def find(self, request: SubmitJob | ChangeJob) -> IdempotencyRecord | None:
+    def find(self, request: KeyedRequest) -> IdempotencyRecord | None:
         while self._by_age:
             seconds = CROWDED_KEY_SECONDS if len(self._by_age) > MOST_KEYS else KEY_SECONDS
             if self._records[self._by_age[0]].at >= self._core.now - seconds:
@@ -45,12 +49,17 @@ class IdempotencyKeys:
             self._records.drop(self._by_age.popleft())
         return self._records.get(_key(request))
 
-    def add(self, request: SubmitJob | ChangeJob, record: IdempotencyRecord) -> IdempotencyRecord:
+    def add(self, request: KeyedRequest, record: IdempotencyRecord) -> IdempotencyRecord:
         key = _key(request)
         self._by_age.append(key)
         return self._records.put(key, record)
 
 
-def _key(request: SubmitJob | ChangeJob) -> str:
-    scope = request.owner if isinstance(request, SubmitJob) else f"{request.user} {request.action} {request.job}"
+def _key(request: KeyedRequest) -> str:
+    if isinstance(request, SubmitJob):
+        scope = request.owner
+    elif isinstance(request, ChangeMatchingJobs):
+        scope = f"{request.user} {request.action} {request.filter.job} after {request.after}"
+    else:
+        scope = f"{request.user} {request.action} {request.job}"
     return hashlib.sha256(f"{scope}\n{request.key}".encode()).hexdigest()[:32]

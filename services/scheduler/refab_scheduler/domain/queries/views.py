@@ -96,7 +96,7 @@ class ArchiveViews:
         is_named = query.name is None or query.name == submission.name
         if not (is_owned and is_named and submission.submitted_at >= (query.since or 0)):
             return False
-        return query.state is None or self.counts(submission)[query.state] > 0
+        return not query.states or any(self.counts(submission)[state] for state in query.states)
 
     def _matching(self, submissions: Iterable[Submission], query: ListJobs) -> list[Submission]:
         first = _first_id(query)
@@ -120,7 +120,7 @@ class ArchiveViews:
 
         def unarchived() -> Iterator[tuple[int, int, None, None]]:
             for submission in submissions:
-                indexes = Indexes.one(0) if submission.id in folded else self._unarchived(submission, query.state)
+                indexes = Indexes.one(0) if submission.id in folded else self._unarchived(submission, query.states)
                 if query.tried:  # Only the jobs that have been given to a worker are wanted.
                     indexes &= Indexes.of((index, index) for index in self._records(submission))
                 seen = Indexes(((0, after[1]),)) if submission.id == after[0] else Indexes()
@@ -133,10 +133,11 @@ class ArchiveViews:
                 yield self._array(by_id[number]) if number in folded else self._unarchived_job(by_id[number], index)
 
     def _archived(self, ids: list[int], after: tuple[int, int], query: ListJobs) -> list[ArchivedJob]:
-        return self.archive.jobs(ids, after, query.state, query.limit)
+        pages = [self.archive.jobs(ids, after, state, query.limit) for state in query.states or [None]]
+        return list(islice(heapq.merge(*pages, key=lambda job: job[:2]), query.limit))
 
-    def _unarchived(self, submission: Submission, state: State | None) -> Indexes:
-        """The jobs that have no row in the archive and are in that state, or in any."""
+    def _unarchived(self, submission: Submission, states: Sequence[State] | None) -> Indexes:
+        """The jobs that have no row in the archive and are in one of those states, or in any."""
         active = [job for job in self._records(submission).values() if job.is_active]
         not_running = Indexes.of((job.index, job.index) for job in active if job.state != "running")
         by_state = {
@@ -145,9 +146,8 @@ class ArchiveViews:
             "held": submission.held,
             "cancelled": submission.dropped,
         }
-        if state:
-            return by_state.get(state, Indexes())
-        return Indexes.of(part for indexes in by_state.values() for part in indexes.ranges)
+        wanted = (indexes for state, indexes in by_state.items() if state in (states or STATES))
+        return Indexes.of(part for indexes in wanted for part in indexes.ranges)
 
     def _array(self, submission: Submission) -> Job:
         """An array as one job, with the reason of the first of its jobs that is in the array's state."""
@@ -155,7 +155,7 @@ class ArchiveViews:
         state = next(state for state in ARRAY_STATES if counts[state])
         reason = submission.cancel_reason if state == "cancelled" else None
         if state in ("pending", "held"):
-            indexes = (state == "pending" and submission.waiting) or self._unarchived(submission, state)
+            indexes = (state == "pending" and submission.waiting) or self._unarchived(submission, [state])
             reason = self._unarchived_job(submission, next(iter(indexes))).reason
         elif state == "failed":
             first = self.archive.jobs([submission.id], (0, 0), "failed", 1)[0].record
@@ -268,7 +268,7 @@ class JobViews(ArchiveViews):
             submission, index = self.find(query.job)
             if index is not None:
                 job = self.job_of(submission, index)
-                is_wanted = self._matching([submission], query) and query.state in (None, job.state)
+                is_wanted = self._matching([submission], query) and job.state in (query.states or STATES)
                 return lambda views: fill_page([job] if is_wanted else [], 1, None)
             live = [submission] if submission.unfinished else []
         elif query.among is not None:

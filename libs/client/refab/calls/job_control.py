@@ -1,0 +1,105 @@
+"""Adds the client's methods that cancel, hold, release, requeue and signal jobs, by their id or by a filter."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from refab.connection import Connection, checked_id
+from refab_common.contracts.jobs.signals import SignalTarget, signal_name
+from refab_common.contracts.requests.scheduler import Changed
+
+States = str | Iterable[str]
+"""One state, several that are separated by commas, or a list of them."""
+
+
+def filter_fields(name: str | None, user: str | None, namespace: str | None, state: States | None) -> dict[str, Any]:
+    """The conditions that were given, as the HTTP API takes them."""
+    states = state if state is None or isinstance(state, str) else list(state)
+    fields = {"name": name, "user": user, "namespace": namespace, "state": states}
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+class JobControlCalls(Connection):
+    """The part of `Client` that changes the state of jobs.
+
+    Each method takes an id, a filter, or both. The filter is `name`, `user`, `namespace` and `state`, and selects
+    among the jobs that the caller may change. With only an id, a method raises Refused if it changes no job. With a
+    filter, it returns a count of 0.
+    """
+
+    def cancel(
+        self,
+        id: str | None = None,
+        *,
+        name: str | None = None,
+        user: str | None = None,
+        namespace: str | None = None,
+        state: States | None = None,
+    ) -> Changed:
+        return self._change_jobs("cancel", id, filter_fields(name, user, namespace, state))
+
+    def hold(
+        self,
+        id: str | None = None,
+        *,
+        stop: bool = False,
+        name: str | None = None,
+        user: str | None = None,
+        namespace: str | None = None,
+        state: States | None = None,
+    ) -> Changed:
+        """Keeps jobs from starting. With `stop`, it also stops and holds running ones, which uses up no retry."""
+        options = {"stop": True} if stop else {}  # An older gateway refuses this key.
+        return self._change_jobs("hold", id, filter_fields(name, user, namespace, state), **options)
+
+    def release(
+        self,
+        id: str | None = None,
+        *,
+        name: str | None = None,
+        user: str | None = None,
+        namespace: str | None = None,
+        state: States | None = None,
+    ) -> Changed:
+        return self._change_jobs("release", id, filter_fields(name, user, namespace, state))
+
+    def requeue(
+        self,
+        id: str | None = None,
+        *,
+        name: str | None = None,
+        user: str | None = None,
+        namespace: str | None = None,
+        state: States | None = None,
+    ) -> Changed:
+        """Stops the attempts of running jobs, and queues the jobs again without using up a retry.
+
+        A job may call this for itself. It then runs again even if it exits before it is stopped.
+        """
+        return self._change_jobs("requeue", id, filter_fields(name, user, namespace, state))
+
+    def signal(
+        self,
+        id: str | None,
+        signal: str | int,
+        *,
+        to: SignalTarget = "main",
+        name: str | None = None,
+        user: str | None = None,
+        namespace: str | None = None,
+        state: States | None = None,
+    ) -> Changed:
+        """Sends a signal, such as "USR1", to running jobs. It returns before the signal has arrived.
+
+        `to` chooses the process that the job's command started, all the others, or all of them.
+        """
+        filters = filter_fields(name, user, namespace, state)
+        return self._change_jobs("signal", id, filters, signal=signal_name(signal), to=to)
+
+    def _change_jobs(self, action: str, id: str | None, filters: dict[str, Any], **options: object) -> Changed:
+        body = options | {"key": os.urandom(16).hex()}
+        if id is None:
+            return self._call(Changed, f"/jobs/{action}", body | filters)
+        if filters:
+            return self._call(Changed, f"/jobs/{action}", body | filters | {"job": checked_id(id)})
+        return self._call(Changed, f"/jobs/{checked_id(id)}/{action}", body)

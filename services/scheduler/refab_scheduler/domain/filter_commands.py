@@ -1,0 +1,63 @@
+"""Handles the command that cancels, holds, releases, requeues or signals the jobs that a filter selects."""
+
+from dataclasses import dataclass
+
+from refab_common.contracts import events
+from refab_common.contracts.requests.job_filters import ChangedPart, ChangeMatchingJobs
+from refab_common.contracts.worker_features import check_feature
+from refab_common.core import Core, handles
+from refab_common.errors import BadInput
+from refab_scheduler.domain.allocations.table import AllocationTable, address
+from refab_scheduler.domain.attempts.actions import JobActions
+from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
+from refab_scheduler.domain.jobs.selection import Selection, select_jobs
+from refab_scheduler.domain.jobs.store import JobStore
+
+
+@dataclass(eq=False, repr=False)
+class FilterCommands:
+    """The part that applies one action to many jobs. A job whose state does not allow the action is left as it is."""
+
+    _core: Core
+    _store: JobStore
+    _allocations: AllocationTable
+    _keys: IdempotencyKeys
+    _actions: JobActions
+
+    @handles
+    def change_matching_jobs(self, request: ChangeMatchingJobs) -> ChangedPart:
+        if request.key and (accepted := self._keys.find(request)):
+            return ChangedPart(jobs=accepted.jobs, next=accepted.submission or None)
+        selection = select_jobs(self._store, request.filter, request.after, request.except_workflows)
+        count = 0
+        if request.action == "signal":
+            count = self._signal(selection, request)
+        else:
+            for submission, indexes in selection.jobs:
+                # The members of a gang start and end together, so only a signal can go to some of them.
+                whole = submission.indexes if submission.spec.gang else indexes
+                count += self._actions.apply(request.action, submission, whole, request.user, request.stop)
+        if request.key:
+            self._keys.add(request, IdempotencyRecord(selection.next or 0, count, self._core.now))
+        return ChangedPart(jobs=count, next=selection.next)
+
+    def _signal(self, selection: Selection, request: ChangeMatchingJobs) -> int:
+        """Suspended jobs are left out, since they could not act on a signal, and SIGCONT would go unrecorded."""
+        if request.signal is None:
+            raise BadInput("name the signal to send, such as USR1")
+        records = (job for selected in selection.jobs for job in self._store.records_among(*selected))
+        running = [job for job in records if job.state == "running" and not job.suspension]
+        for job in running:
+            check_feature(self._allocations.nodes[self._allocations.of(job).resources.node].node, "signals")
+        for job in running:
+            self._core.emit(
+                events.JobSignalRequested(
+                    **address(self._allocations.of(job)),
+                    job=job.id,
+                    ticket=job.ticket,
+                    signal=request.signal,
+                    to=request.to,
+                    user=request.user,
+                )
+            )
+        return len(running)

@@ -1,0 +1,57 @@
+"""Finds the unfinished jobs that a user's filter selects."""
+
+import heapq
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from refab_common.contracts.jobs import parse_job_id
+from refab_common.contracts.requests.job_filters import JobFilter
+from refab_common.indexes import Indexes
+from refab_scheduler.domain.jobs.store import JobStore
+from refab_scheduler.domain.model.jobs import Submission
+
+MOST_SUBMISSIONS = 1000
+"""How many submissions one command changes. The scheduler answers nobody else while it handles a command."""
+
+
+class Selection(NamedTuple):
+    jobs: list[tuple[Submission, Indexes]]
+    next: int | None
+    """The id after which the search has to go on, if it stopped at `MOST_SUBMISSIONS`."""
+
+
+def select_jobs(store: JobStore, filter: JobFilter, after: int, except_workflows: Collection[str] = ()) -> Selection:
+    """Selects among the submissions whose ids are above `after`."""
+    candidates: Iterable[Submission] = store.submissions.values()
+    index = None
+    if filter.job:
+        submission, index = store.find(filter.job)
+        workflow = str(parse_job_id(filter.job)[0])
+        candidates = [submission] if submission else (one for one in candidates if one.workflow == workflow)
+    skipped = set(except_workflows)
+    matching = (
+        one
+        for one in candidates
+        if one.id > after and one.workflow not in skipped and filter.matches(one.owner, one.namespace, one.name)
+    )
+    submissions = heapq.nsmallest(MOST_SUBMISSIONS, matching, key=lambda one: one.id)
+    jobs = []
+    for submission in submissions:
+        indexes = submission.indexes if index is None else Indexes.one(index)
+        if filter.state:
+            indexes &= _in_states(store, submission, filter.state)
+        if indexes:
+            jobs.append((submission, indexes))
+    return Selection(jobs, submissions[-1].id if len(submissions) == MOST_SUBMISSIONS else None)
+
+
+def _in_states(store: JobStore, submission: Submission, states: Collection[str]) -> Indexes:
+    """The jobs that `refab jobs` shows in one of these states."""
+    active = (job for job in store.records_of[submission.id].values() if job.is_active)
+    wanted = (job for job in active if ("running" if job.state == "running" else "pending") in states)
+    indexes = Indexes.of((job.index, job.index) for job in wanted)
+    if "pending" in states:
+        indexes |= submission.waiting | submission.deferred
+    if "held" in states:
+        indexes |= submission.held
+    return indexes
