@@ -11,10 +11,12 @@ HEAD = """\
 # `make docs` generates this file from the options of JobSpec. Do not edit it.
 
 from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
 from os import PathLike
 from typing import Literal, TypedDict
 
 from refab_common.contracts.jobs import Terminal
+from refab_common.job_options.value_types import HasId
 
 class JobKeywords(TypedDict, total=False):
 """

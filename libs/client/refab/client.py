@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack, get_args
 
 from refab.calls.accounts import AccountCalls
 from refab.calls.attempts import LATEST_ATTEMPTS
@@ -25,11 +25,11 @@ from refab.connection import CALL_RETRY_TIMEOUT, WATCH_RETRY_TIMEOUT, checked_id
 from refab.replies import SetAside, Status, SubmittedJob, Wait
 from refab.signature import with_job_keywords
 from refab_common.contracts.base import Done
-from refab_common.contracts.jobs import Job
+from refab_common.contracts.jobs import Job, State
 from refab_common.contracts.requests.scheduler import Explanation, JobPage, Progress, Submitted
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.errors import BadInput, RefabError, Unreachable
-from refab_common.job_options.value_types import Word
+from refab_common.job_options.value_types import JobOrId, Word, job_ids
 from refab_common.limits import LONGEST_WAIT_SECONDS
 from refab_common.units import parse_duration
 
@@ -102,27 +102,34 @@ class Client(
                 self.cancel(id or self._call(Submitted, "/jobs", body, retry_timeout=0).id)
             raise
 
-    def wait(self, *ids: str, timeout: str | float | None = None, until_change: bool = False) -> Progress:
+    def wait(
+        self, *ids: JobOrId | Iterable[JobOrId], timeout: str | float | None = None, until_change: bool = False
+    ) -> Progress:
         """Returns when every job has ended or is held, or at the timeout with `settled` false.
 
+        Each argument is an id, what `submit` returned, a `Job`, or a list of those.
         With `until_change`, it also returns when any of the jobs changes, and after at most a minute.
         """
         deadline = _deadline_after(timeout)
-        jobs = [checked_id(id) for id in ids]
+        jobs = [checked_id(id) for id in job_ids(ids)]
+        if ids and not jobs:
+            return Progress(jobs=dict.fromkeys(get_args(State), 0), settled=True)
         while True:
             patience = min(_seconds_until(deadline), LONGEST_WAIT_SECONDS)
             body = {"jobs": jobs, "patience": patience, "until_change": until_change}
             try:
                 progress = self._long_poll(Progress, "/jobs/wait", body, patience)
-            except (Unreachable, BadInput):
+            except (Unreachable, BadInput) as error:
                 # A short wait can be repeated without passing the deadline. An older gateway allows no other kind.
+                if isinstance(error, BadInput) and not str(error).startswith("patience"):
+                    raise
                 left = _seconds_until(deadline)
                 body = {"jobs": jobs, "patience": min(left, LONGEST_POLL)}
                 progress = self._call(Progress, "/jobs/wait", body, retry_timeout=min(left, WATCH_RETRY_TIMEOUT))
             if progress.settled or until_change or time.monotonic() >= deadline:
                 return progress
 
-    def job(self, id: str, *, all_attempts: bool = True) -> Job:
+    def job(self, id: JobOrId, *, all_attempts: bool = True) -> Job:
         """Returns one job. For an array's id, the entry's `counts` gives the number of its jobs in each state.
 
         Without `all_attempts`, it has only its latest ten attempts, which is quicker if it has had thousands.
@@ -131,7 +138,7 @@ class Client(
 
     def jobs(
         self,
-        id: str | None = None,
+        id: JobOrId | None = None,
         *,
         state: States | None = None,
         user: str | None = None,
@@ -158,7 +165,7 @@ class Client(
         ]
         return list(map(self._with_all_attempts, jobs)) if all_attempts else jobs
 
-    def why(self, id: str, *, failures: bool = True) -> Explanation:
+    def why(self, id: JobOrId, *, failures: bool = True) -> Explanation:
         """Says why a job waits, is held or has failed, and what would change that.
 
         Its `failures` groups the failed jobs by their cause and their last line of stderr. For a large array that takes
@@ -166,12 +173,12 @@ class Client(
         """
         return self._call(Explanation, f"/jobs/{checked_id(id)}/why" + ("" if failures else "?failures=false"))
 
-    def read_terminal(self, id: str, offset: int = 0, patience: float = LONGEST_POLL) -> TerminalChunk:
+    def read_terminal(self, id: JobOrId, offset: int = 0, patience: float = LONGEST_POLL) -> TerminalChunk:
         """Returns what a job's terminal has shown from `offset` on. It waits up to `patience` seconds for output."""
         path = with_query(f"/jobs/{checked_id(id)}/terminal", offset=offset, patience=patience)
         return self._call(TerminalChunk, path, retry_timeout=WATCH_RETRY_TIMEOUT)
 
-    def write_terminal(self, id: str, data: bytes, offset: int, size: tuple[int, int] | None = None) -> None:
+    def write_terminal(self, id: JobOrId, data: bytes, offset: int, size: tuple[int, int] | None = None) -> None:
         """Types up to 64 KiB. `offset` is how many bytes were typed before, and `size` is rows and columns."""
         keys = WriteTerminal(job=checked_id(id), data=data, offset=offset, size=size)
         self._call(Done, f"/jobs/{keys.job}/terminal", keys.model_dump(mode="json"))
@@ -183,7 +190,7 @@ class Client(
     def events(
         self,
         *,
-        job: str | None = None,
+        job: JobOrId | None = None,
         node: str | None = None,
         device: str | None = None,
         types: Iterable[str] = (),
@@ -220,11 +227,11 @@ class Client(
                 start = event["time"]
                 yield event
 
-    def story(self, id: str) -> Iterator[dict[str, Any]]:
+    def story(self, id: JobOrId) -> Iterator[dict[str, Any]]:
         """Yields the job's events except its usage samples. Each has a `text` that says what it means."""
         return map(json.loads, self._resumable_lines(lambda: f"/jobs/{checked_id(id)}/story", CALL_RETRY_TIMEOUT, True))
 
-    def waited(self, id: str) -> Wait:
+    def waited(self, id: JobOrId) -> Wait:
         """Returns how long a job that has started or ended had to wait, divided by cause."""
         return self._call(Wait, f"/jobs/{checked_id(id)}/waited")
 

@@ -14,6 +14,7 @@ from urllib.parse import quote, urlencode
 from refab.home import Address, is_supervised, local_address, saved_login
 from refab.transport import Transport
 from refab_common.errors import Unreachable
+from refab_common.job_options.value_types import HasId, JobOrId
 from refab_common.names import TOKEN_PREFIX
 
 if TYPE_CHECKING:
@@ -112,11 +113,11 @@ class Connection:
             time.sleep(0.2)
 
 
-def checked_id(id: str) -> str:
+def checked_id(id: JobOrId) -> str:
     """Returns a job's id in its normal form, or raises BadInput if it is not one."""
     from refab_common.contracts.jobs import job_id, parse_job_id
 
-    return job_id(*parse_job_id(str(id)))
+    return job_id(*parse_job_id(id.id if isinstance(id, HasId) else str(id)))
 
 
 def path_segment(name: str) -> str:

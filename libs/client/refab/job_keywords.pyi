@@ -1,10 +1,12 @@
 # `make docs` generates this file from the options of JobSpec. Do not edit it.
 
 from collections.abc import Iterable, Mapping
+from datetime import datetime, timedelta
 from os import PathLike
 from typing import Literal, TypedDict
 
 from refab_common.contracts.jobs import Terminal
+from refab_common.job_options.value_types import HasId
 
 class JobKeywords(TypedDict, total=False):
     cpus: float | None
@@ -27,8 +29,8 @@ class JobKeywords(TypedDict, total=False):
     """Ask for a whole FPGA region of this type, as it is."""
     array: str | range | None
     """Run a job for each index, such as 1-100, 1,3,7 or 0-99:5. Add %4 to run four at a time."""
-    after: str | Iterable[str]
-    """Start only after this job has succeeded, or ended as the prefix says."""
+    after: str | int | HasId | Iterable[str | int | HasId]
+    """Start only after this job has succeeded, or ended as the prefix says. With each:, every job of an array waits for the same index of that array to succeed."""
     gang: int | None
     """Run N jobs that start together or not at all."""
     require: str | Iterable[str]
@@ -95,10 +97,18 @@ class JobKeywords(TypedDict, total=False):
     """Activate this conda environment on the node."""
     container: str | None
     """Run the job in this container, such as docker://alpine."""
+    exclusive: bool
+    """Take a whole node, with all its CPUs and memory. --cpus and --memory are then the least that it must have."""
     reservation: str | None
     """Run the job on what this advance reservation holds."""
     evictable: bool
     """Let the job use what is booked for later. It is evicted then, and runs again."""
+    begin: str | float | datetime | timedelta | None
+    """Start no earlier than this time, such as 14:00, +90s or 2027-01-05T14:00:00Z."""
+    start_by: str | float | datetime | timedelta | None
+    """Cancel the job if it has not started by this time."""
+    singleton: bool
+    """Start only when your earlier jobs of the same name have ended."""
     signal: str | None
     """Warn the job with a signal before its time limit or an eviction, such as USR1@60s or all:USR1@60s."""
     terminal: Terminal | None

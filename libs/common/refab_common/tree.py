@@ -143,6 +143,8 @@ class NodeInfo:
         if (room := (self.total_millicpus - self._millicpus) // round(needs.cpus * WHOLE)) <= 0:
             return 0  # A shortcut, because this is the usual answer on a busy node and is asked for very often.
         room = min(room, self.free_memory // needs.memory_bytes, self.most_allocations - len(self.allocations))
+        if needs.exclusive:
+            room = min(room, 0 if self._millicpus else 1)
         return max(0, min(room, self.gpu_room(needs)) if needs.gpus else room)
 
     def gpu_room(self, needs: Resources) -> int:
@@ -176,8 +178,8 @@ class NodeInfo:
             shape=shape.id,
             node=self.node.name,
             worker=self.node.worker,
-            cpus=shape.cpus,
-            memory_bytes=shape.memory_bytes,
+            cpus=self.node.cpus if shape.exclusive else shape.cpus,
+            memory_bytes=self.node.memory_bytes if shape.exclusive else shape.memory_bytes,
             gpus=self.pick_gpus(shape, gpus) if shape.gpus else (),
             instances=self.pick_instances(shape, barred, regions) if shape.functions else (),
             whole=self._pick_region(shape, barred, regions) if shape.wants_whole_region else None,

@@ -17,7 +17,7 @@ _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "ms": 0.001}
 _CLOCK = re.compile(r"(?:([0-9]{1,6})-)?([0-9]{1,6}):([0-5]?[0-9]):([0-5]?[0-9])")
 _TIME_OF_DAY = re.compile(r"([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))?")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}")
-_LATEST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
+LATEST_TIME = datetime(9000, 1, 1, tzinfo=UTC).timestamp()
 
 
 def parse_size(value: str | float) -> int:
@@ -78,7 +78,7 @@ def parse_time(value: str | float | datetime | timedelta, now: float | None = No
         raise BadInput(f"{value!r} is not a time; write it like 14:00, +90s or 2027-01-05T14:00:00Z") from None
     if seconds is None:
         raise BadInput(f"{value!r} does not exist in your time zone, where the clocks go forward then; choose another")
-    if not 0 <= seconds < _LATEST_TIME:
+    if not 0 <= seconds < LATEST_TIME:
         raise BadInput(f"{value!r} is too far from now; give a time between the years 1970 and 9000")
     return round(seconds, 6)
 

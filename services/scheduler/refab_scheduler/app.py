@@ -14,6 +14,7 @@ from refab_common.bus.streams import Session
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import scheduler as requests
 from refab_common.contracts.requests.accelerator import Files
+from refab_common.contracts.requests.queue import ListQueue, QueuePage
 from refab_common.contracts.reservations import ListReservations, Reservations
 from refab_common.contracts.transfers import GetAssignedJob, ListListingsInUse
 from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
@@ -32,6 +33,7 @@ from refab_scheduler.adapters.search import Search
 from refab_scheduler.domain.allocations.early import BusDisconnected
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.jobs.image_reads import ReadImageFile
+from refab_scheduler.domain.queries.unsuccessful import start_unsuccessful
 from refab_scheduler.domain.queries.views import STATES, ArchiveRead, ArchiveViews, JobViews
 from refab_scheduler.domain.settings import SchedulerSettings
 
@@ -137,6 +139,10 @@ class Scheduler(Service[SchedulerCore]):
         return await self._read(lambda views: Search(query, self.core.store).start(views))
 
     @handles
+    async def list_queue(self, query: ListQueue) -> QueuePage:
+        return await self._view(lambda views: self.core.start_order(views).page(query))
+
+    @handles
     async def get_activity(self, query: GetActivity) -> Activity:
         throughput = self._meter.throughput(time.time())
         return await self._view(lambda views: activity(views, self.core.queues.by_id.values(), query, throughput))
@@ -144,6 +150,10 @@ class Scheduler(Service[SchedulerCore]):
     @handles_unlocked
     async def find_rescuable(self, query: requests.FindRescuable) -> requests.RescueJobs:
         return await self._read(lambda views: views.start_rescuable(query))
+
+    @handles_unlocked
+    async def find_unsuccessful(self, query: requests.FindUnsuccessful) -> requests.Unsuccessful:
+        return await self._read(lambda views: start_unsuccessful(views, query))
 
     @handles
     async def count_jobs(self, query: requests.CountJobs) -> requests.Counts:

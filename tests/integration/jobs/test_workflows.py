@@ -255,7 +255,7 @@ def test_a_job_file_and_a_program_are_not_taken_for_each_other(live, tmp_path):
     (tmp_path / "job").write_text("executable = /bin/true\nqueue")
     write(tmp_path, {"run": "#!/bin/sh\nX=1\necho $X"})
     assert "takes no arguments" in live.refab("submit", "job", "x=1", cwd=tmp_path, check=False).stderr
-    assert "To run it as a command" in live.refab("submit", "run", cwd=tmp_path, check=False).stderr
+    assert live.client.logs(live.refab("submit", "run", "--wait", cwd=tmp_path).stdout.strip()) == b"1\n"
 
 
 def test_wait_draws_progress_on_a_terminal(live, tmp_path):

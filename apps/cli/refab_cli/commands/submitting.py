@@ -38,13 +38,20 @@ def submit(
 ) -> None:
     """Submit a command or a file, and print its id.
 
-    The file is a YAML job or workflow, an HTCondor submit file or DAG, or an #SBATCH script and its arguments.
+    The file is a YAML job or workflow, an HTCondor submit file or DAG, or a script and its arguments.
+    A script may have #SBATCH lines.
     The job runs in this folder. Options override what a file says.
     """
+    from refab_cli.plain_scripts import as_script
     from refab_cli.plain_submission import is_plain, submit_plain
 
     options: GivenOptions = context.meta["job_options"]
-    is_file = starts_with_file(words, context.meta["after_dashes"])
+    after_dashes = context.meta["after_dashes"]
+    if after_dashes != len(words) and (script := as_script(words, options)):
+        words, options = script
+        is_file = False
+    else:
+        is_file = starts_with_file(words, after_dashes)
     if var and not is_file:
         raise BadInput("--var sets a variable of a job file; for a command's environment, use --env")
     if is_plain(options) and not (is_file or dry_run or wait):

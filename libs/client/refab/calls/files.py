@@ -10,6 +10,7 @@ from refab_common.contracts.files import Listing
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.errors import BadInput, Refused
+from refab_common.job_options.value_types import JobOrId
 from refab_common.system.listings import PathPlaceholders, StoredContent, Unpacking, explaining, find_inputs, pack
 
 DIGESTS_PER_CALL = 1000
@@ -51,7 +52,7 @@ class FileCalls(AttemptCalls):
         if StoredFile.model_validate_json(reply).digest != digest:
             raise BadInput(f"{content} changed while it was being stored; submit again when it is finished")
 
-    def fetch(self, id: str, folder: str | os.PathLike[str] = ".", checkpoint: bool = False) -> list[str]:
+    def fetch(self, id: JobOrId, folder: str | os.PathLike[str] = ".", checkpoint: bool = False) -> list[str]:
         """Writes a job's stored outputs, or its last checkpoint, into a folder. Returns the files' paths in it."""
         job = self._get_job(id)
         stored = (attempt.checkpoint if checkpoint else attempt.outputs for attempt in reversed(job.attempts))

@@ -7,6 +7,7 @@ from typing import Any
 from refab.connection import Connection, checked_id
 from refab_common.contracts.jobs.signals import SignalTarget, signal_name
 from refab_common.contracts.requests.scheduler import Changed
+from refab_common.job_options.value_types import JobOrId
 
 States = str | Iterable[str]
 """One state, several that are separated by commas, or a list of them."""
@@ -29,7 +30,7 @@ class JobControlCalls(Connection):
 
     def cancel(
         self,
-        id: str | None = None,
+        id: JobOrId | None = None,
         *,
         name: str | None = None,
         user: str | None = None,
@@ -40,7 +41,7 @@ class JobControlCalls(Connection):
 
     def hold(
         self,
-        id: str | None = None,
+        id: JobOrId | None = None,
         *,
         stop: bool = False,
         name: str | None = None,
@@ -54,7 +55,7 @@ class JobControlCalls(Connection):
 
     def release(
         self,
-        id: str | None = None,
+        id: JobOrId | None = None,
         *,
         name: str | None = None,
         user: str | None = None,
@@ -65,7 +66,7 @@ class JobControlCalls(Connection):
 
     def requeue(
         self,
-        id: str | None = None,
+        id: JobOrId | None = None,
         *,
         name: str | None = None,
         user: str | None = None,
@@ -80,7 +81,7 @@ class JobControlCalls(Connection):
 
     def signal(
         self,
-        id: str | None,
+        id: JobOrId | None,
         signal: str | int,
         *,
         to: SignalTarget = "main",
@@ -96,7 +97,7 @@ class JobControlCalls(Connection):
         filters = filter_fields(name, user, namespace, state)
         return self._change_jobs("signal", id, filters, signal=signal_name(signal), to=to)
 
-    def _change_jobs(self, action: str, id: str | None, filters: dict[str, Any], **options: object) -> Changed:
+    def _change_jobs(self, action: str, id: JobOrId | None, filters: dict[str, Any], **options: object) -> Changed:
         body = options | {"key": os.urandom(16).hex()}
         if id is None:
             return self._call(Changed, f"/jobs/{action}", body | filters)

@@ -9,6 +9,7 @@ from refab.replies import LogPiece
 from refab_common.contracts.api.output_labels import OutputLabeller
 from refab_common.contracts.jobs import State
 from refab_common.errors import BadInput, RefabError
+from refab_common.job_options.value_types import JobOrId, job_ids
 
 
 class OutputLost(RefabError):
@@ -51,7 +52,7 @@ class OutputCalls(Connection):
 
     def logs(
         self,
-        id: str | Iterable[str],
+        id: JobOrId | Iterable[JobOrId],
         stderr: bool = False,
         *,
         tail: int | None = None,
@@ -67,7 +68,7 @@ class OutputCalls(Connection):
 
     def stream_logs(
         self,
-        id: str | Iterable[str],
+        id: JobOrId | Iterable[JobOrId],
         stderr: bool = False,
         follow: bool = False,
         *,
@@ -94,7 +95,7 @@ class OutputCalls(Connection):
 
     def log_pieces(
         self,
-        id: str | Iterable[str],
+        id: JobOrId | Iterable[JobOrId],
         stderr: bool = False,
         follow: bool = False,
         cursor: str | None = None,
@@ -107,7 +108,7 @@ class OutputCalls(Connection):
 
         Pass a piece's `cursor` to go on after it. Of several ids, the cursor applies to the first.
         """
-        ids = dict.fromkeys(map(checked_id, id if isinstance(id, Iterable) and not isinstance(id, str) else [id]))
+        ids = dict.fromkeys(map(checked_id, job_ids(id)))
         filters = {"tail": tail, "attempt": attempt, "state": _checked_states(state)}
         # Each id has its own request, because a broken stream can be resumed only if its id is known.
         for one in ids:

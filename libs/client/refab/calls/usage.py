@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 from refab.connection import Connection, checked_id, with_query
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.usage import Profile, Series
+from refab_common.job_options.value_types import JobOrId
 from refab_common.job_options.value_types import is_auto as is_auto
 from refab_common.units import format_size, plural
 
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 class UsageCalls(Connection):
     """The part of `Client` that is about measured memory and CPU time."""
 
-    def usage_series(self, id: str, attempt: int | None = None) -> Series:
+    def usage_series(self, id: JobOrId, attempt: int | None = None) -> Series:
         """Returns memory and CPU time over the life of the job's last attempt, or of the given one."""
         return self._call(Series, with_query(f"/jobs/{checked_id(id)}/usage", attempt=attempt))
 

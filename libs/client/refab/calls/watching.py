@@ -1,19 +1,37 @@
 """Adds the client's methods that summarise the cluster and search for jobs."""
 
+from itertools import islice
+
 from refab.calls.attempts import LATEST_ATTEMPTS, AttemptCalls
 from refab.connection import with_query
 from refab_common.contracts.api.watching import EventTypes, Overview
 from refab_common.contracts.health import Health
+from refab_common.contracts.requests.queue import QueueEntry, QueuePage
 from refab_common.contracts.requests.scheduler import JobPage
 
 __all__ = ["EventTypes", "Overview", "WatchingCalls"]
 
 
 class WatchingCalls(AttemptCalls):
-    """The part of `Client` behind `refab top` and `refab doctor`."""
+    """The part of `Client` behind `refab queue`, `refab top` and `refab doctor`."""
 
     def overview(self) -> Overview:
         return self._call(Overview, "/overview")
+
+    def queue(
+        self,
+        *,
+        user: str | None = None,
+        namespace: str | None = None,
+        name: str | None = None,
+        limit: int | None = None,
+    ) -> list[QueueEntry]:
+        """Returns the unfinished jobs in the order in which they will start, or the first `limit` entries of that list.
+
+        The jobs of an array that are in the same situation are one entry.
+        """
+        pages = self._pages(QueuePage, "/queue", user=user, namespace=namespace, name=name)
+        return list(islice((entry for page in pages for entry in page.entries), limit))
 
     def health(self) -> Health:
         """Returns the facts that `refab doctor` judges. Only operators may ask."""

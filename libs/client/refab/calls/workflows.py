@@ -18,7 +18,7 @@ from refab_common.contracts.api.accounts import Identity
 from refab_common.contracts.base import Done
 from refab_common.contracts.requests.scheduler import Changed, Reserved, Submitted
 from refab_common.errors import BadInput, Refused
-from refab_common.job_options.value_types import Word
+from refab_common.job_options.value_types import JobOrId, Word
 
 if TYPE_CHECKING:  # These are imported where they are used, so that submitting a plain job stays fast.
     from refab.workflow import Workflow
@@ -118,7 +118,7 @@ class WorkflowCalls(AttemptCalls):
             self._call(Done, f"/drafts/{draft}", {"part": part, "nodes": nodes_of_part, **other_fields})
         return {"draft": draft, "nodes": len(nodes), "rules": rules.model_dump(mode="json")}
 
-    def rescue(self, id: str, workflow: "Workflow | None" = None) -> Submitted:
+    def rescue(self, id: JobOrId, workflow: "Workflow | None" = None) -> Submitted:
         """Runs again, under the same id, what failed or never ran.
 
         A workflow that you submitted from a file is read again. For one built in Python, you can pass a corrected
@@ -156,12 +156,12 @@ class WorkflowCalls(AttemptCalls):
 
         return [view for page in self._pages(Workflows, "/workflows") for view in page.workflows]
 
-    def workflow(self, id: str) -> "WorkflowView":
+    def workflow(self, id: JobOrId) -> "WorkflowView":
         view = next(self._graph_pages(id, limit=0)).workflow
         assert view
         return view
 
-    def graph(self, id: str) -> "Graph":
+    def graph(self, id: JobOrId) -> "Graph":
         """Returns every node, with its state and its parents."""
         pages = list(self._graph_pages(id))
         # A node with very many parents comes several times, each time with more of them.
@@ -171,7 +171,7 @@ class WorkflowCalls(AttemptCalls):
             whole[node.id] = node.model_copy(update={"parents": earlier.parents + node.parents}) if earlier else node
         return pages[0].model_copy(update={"nodes": tuple(whole.values()), "next": None})
 
-    def _graph_pages(self, id: str, **query: object) -> "Iterator[Graph]":
+    def _graph_pages(self, id: JobOrId, **query: object) -> "Iterator[Graph]":
         from refab_common.contracts.workflows import Graph
 
         return self._pages(Graph, f"/workflows/{checked_id(id)}/graph", **query)

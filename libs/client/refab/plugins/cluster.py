@@ -179,7 +179,10 @@ class Cluster(Protocol):
         """The allocations on a node, oldest first."""
 
     def allocated(self) -> Iterator[tuple[Shape, int]]:
-        """Every shape that has allocations, with their number."""
+        """Every shape that has allocations, with their number.
+
+        Here and in `Placed`, the shape of an exclusive job has the CPUs and memory of the node that it holds.
+        """
 
     def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
         """The blocked shapes that come before this shape in the scheduling order, in that order."""

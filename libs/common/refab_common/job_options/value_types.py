@@ -2,16 +2,28 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, timedelta
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from refab_common.names import parse_attachments, parse_functions
-from refab_common.units import format_duration, format_size, parse_duration, parse_size
+from refab_common.units import format_duration, format_size, parse_duration, parse_size, parse_time
 
 Word = str | os.PathLike[str]
 """A word of a command, or a path."""
 Counts = str | Iterable[str] | Mapping[str, int]
 """Names with counts, written as `"gzip:2"`, `["gzip", "gzip"]` or `{"gzip": 2}`."""
+
+
+@runtime_checkable
+class HasId(Protocol):
+    """What `Client.submit` returns, a `Job`, or any other reply that names a job."""
+
+    @property
+    def id(self) -> str: ...
+
+
+JobOrId = str | int | HasId
 
 CountParser = Callable[[Iterable[str]], dict[str, int]]
 
@@ -67,6 +79,13 @@ def _words(words: object) -> object:
     return list(words) if isinstance(words, Iterable) and not isinstance(words, str | Mapping) else words
 
 
+def job_ids(jobs: JobOrId | Iterable[JobOrId]) -> list[str]:
+    """Returns the ids of one job or several, each of which is given by its id or by a reply that has one."""
+    if isinstance(jobs, Iterable) and not isinstance(jobs, str | bytes | HasId):
+        return [id for job in jobs for id in job_ids(job)]
+    return [jobs.id if isinstance(jobs, HasId) else str(jobs)]
+
+
 FLAG = ValueType(flag_type=bool)
 INTEGER = ValueType("N", flag_type=int)
 NUMBER = ValueType("N", float | None)
@@ -74,8 +93,10 @@ TEXT = ValueType("TEXT", str | None)
 CHOICE = ValueType("CHOICE")
 """One of the values of the field's `Literal`."""
 WORDS = ValueType("WORD", str | Iterable[str], list[str], _words)
+JOBS = ValueType("ID", JobOrId | Iterable[JobOrId], list[str], job_ids)
 SIZE = ValueType("SIZE", str | float | None, str, parse_size, parse_size, format_size)
 DURATION = ValueType("DURATION", str | float | None, str, parse_duration, parse_duration, format_duration)
+TIME = ValueType("TIME", str | float | datetime | timedelta | None, str, parse_time, parse_time)
 PATH = ValueType("FILE", Word | None, str, os.path.expanduser)
 PATHS = ValueType("PATH", Word | Iterable[Word], list[str], _paths)
 INDEX_RANGE = ValueType("RANGE", str | range | None, str, _index_range)

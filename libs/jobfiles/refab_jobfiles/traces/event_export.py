@@ -86,13 +86,16 @@ def read_export(path: Path, lines: list[str]) -> Workload:
         if spec.wants_whole_region or spec.image_path or len(spec.functions) > 1:
             skipped["a whole region or several functions"] += len(ran)
             continue
+        if spec.exclusive:
+            skipped["a whole node"] += len(ran)
+            continue
         function, instances = next(iter(spec.functions.items()), (None, 1))
         fields: dict[str, Any] = spec.model_dump(include=_SHARED_FIELDS) | {
             "function": function,
             "instances": instances,
         }
         fields |= {"owner": submitted.owner, "memory": spec.memory_bytes}
-        ready = max([time, *(ended.get(condition.partition(":")[2], time) for condition in spec.after)])
+        ready = max([spec.begin or time, *(ended.get(condition.partition(":")[2], time) for condition in spec.after)])
         allowed_at = _throttle_times(ran, spec.throttle, first_starts, ended) if spec.throttle else {}
         for job in sorted(ran, key=lambda job: (len(job), job)):
             # A job counts as submitted once its dependencies and its array's throttle allow it. That is never after

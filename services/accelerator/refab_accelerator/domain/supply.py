@@ -121,7 +121,7 @@ class Supply:
     def room(self, needs: Shape, node: str) -> int:
         """How many more of the jobs the node has the CPUs, memory and GPUs for, within its cap."""
         node_info = self.fleet.node_infos[node]
-        if not self._admits(node_info.node, needs):
+        if not self._admits(node_info.node, needs) or (needs.exclusive and self._promised_jobs[node]):
             return 0
         unpromised = node_info.free_millicpus - self._promised_millicpus[node]
         return max(0, min(node_info.lump_room(needs), unpromised // millis(needs.cpus), self._below_cap(node)))
@@ -171,6 +171,8 @@ class Supply:
             cap = plural(self.fleet.caps[node], "job")
             message = f"{node} has an idle region for it, but its cap of {cap} leaves no room"
             return Reason(code="node-cap", message=message)
+        if needs.exclusive:
+            return Reason(code="no-empty-node", message=f"{node} has an idle region for it, but it needs a whole node")
         cpus = max(0, node_info.free_millicpus - self._promised_millicpus[node])
         if cpus < jobs * millis(needs.cpus):
             code = "cpus-busy"
@@ -222,7 +224,8 @@ class Supply:
             here = min(jobs - served, room(needs, node), self._free_for(needs, node))
             used += self._take(needs, node, here)
             if not on_full_nodes:
-                self._promised_millicpus[node] += here * millis(needs.cpus)
+                cpus = self.fleet.node_infos[node].node.cpus if needs.exclusive else needs.cpus
+                self._promised_millicpus[node] += here * millis(cpus)
                 self._promised_jobs[node] += here
             served += here
             if served == jobs:

@@ -11,6 +11,7 @@ from refab_common.contracts import events, workflows
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import Job, JobSpec, Shape, State
 from refab_common.contracts.pools import PoolView
+from refab_common.contracts.requests.queue import QueueEntry, QueuePage
 from refab_common.contracts.requests.scheduler import Explanation
 from refab_gateway.auth.callers import Caller
 
@@ -27,7 +28,8 @@ FOR_OPERATORS = {
 }
 """The types of event that can hold any user's private data, so that only operators get them."""
 
-_PUBLIC_FIELDS = {*Shape.model_fields, "array", "after", "name", "retries", "hold"} & JobSpec.model_fields.keys()
+_WHEN_IT_STARTS = ("after", "hold", "begin", "start_by", "singleton")
+_PUBLIC_FIELDS = {*Shape.model_fields, *_WHEN_IT_STARTS, "array", "name", "retries"} & JobSpec.model_fields.keys()
 """The fields of a spec that an outline has. A new field is private unless it affects placement."""
 _PRIVATE_DATA = ("program", "environment", "results", "detail")
 """The keys of an event's data that an outline lacks."""
@@ -48,6 +50,14 @@ def _outline(job: Job) -> Job:
         ),
     }
     return job.model_copy(update=changes)
+
+
+def visible_queue(caller: Caller, page: QueuePage) -> QueuePage:
+    def visible(entry: QueueEntry) -> QueueEntry:
+        is_public = caller.may_read(entry) or _only_waits(entry.state, entry.reason)
+        return entry if is_public else entry.model_copy(update={"reason": _code_only_if_any(entry.reason)})
+
+    return QueuePage(entries=tuple(map(visible, page.entries)), next=page.next)
 
 
 def visible_explanation(caller: Caller, job: Job, why: Explanation) -> Explanation:

@@ -3,11 +3,13 @@
 import asyncio
 
 from refab_common.bus.wire import PACKED_BYTES
-from refab_common.contracts.jobs import State
+from refab_common.contracts.jobs import JobSpec, State
+from refab_common.contracts.jobs.start_conditions import arrays_awaited_by_index
 from refab_common.contracts.requests.scheduler import (
     Changed,
     ChangeJob,
     FindRescuable,
+    FindUnsuccessful,
     SubmitBatch,
     SubmitJob,
     Submitted,
@@ -15,6 +17,7 @@ from refab_common.contracts.requests.scheduler import (
 )
 from refab_common.contracts.workflows import ChangeWorkflow, Describe
 from refab_common.errors import BadInput, NotFound, Refused
+from refab_common.indexes import Indexes
 from refab_gateway.backend import Backend, refusing_unsendable
 from refab_gateway.queries.jobs import get_job, is_workflow_or_node
 
@@ -87,11 +90,12 @@ async def _submit_dependent_job(backend: Backend, command: SubmitJob) -> Submitt
     The scheduler refuses the job if one of them has ended since it was looked up, or is a workflow that the scheduler
     has not heard of yet. Both conditions are brief, so the submission is tried a few times.
     """
+    await _check_same_indexes(backend, command.spec)
     tries = 0
     while True:
-        ended = await _final_states(backend, command.spec.after, {})
+        endings = await _endings(backend, command.spec.after, {})
         try:
-            return await backend.ask(command.model_copy(update={"ended": ended}))
+            return await backend.ask(command.model_copy(update=endings))
         except Refused:
             tries += 1
             if tries == SUBMIT_TRIES:
@@ -105,8 +109,8 @@ async def rescue_jobs(backend: Backend, id: str) -> Changed:
     last_index = -1
     while True:
         command = await backend.ask(FindRescuable(job=id, after=last_index))
-        ended = await _final_states(backend, command.after, command.ended)
-        rescued = await backend.ask(command.model_copy(update={"ended": ended}))
+        endings = await _endings(backend, command.after, command.ended)
+        rescued = await backend.ask(command.model_copy(update=endings))
         count += rescued.jobs
         if rescued.is_stale:  # The submission changed between the two requests, so this part is looked up again.
             continue
@@ -116,6 +120,26 @@ async def rescue_jobs(backend: Backend, id: str) -> Changed:
     if not count:
         raise Refused(f"job {id} has nothing that failed or was cancelled; `refab release` lets a held job run")
     return Changed(id=id, jobs=count)
+
+
+async def _check_same_indexes(backend: Backend, spec: JobSpec) -> None:
+    """With the condition `each:42`, the array 42 must have every index of the new one."""
+    for id in arrays_awaited_by_index(spec.after):
+        parent = await get_job(backend, id)
+        if is_workflow_or_node(parent) or not parent.spec.array:
+            raise Refused(f"job {id} is not an array, so each:{id} cannot match indexes; write {id} to wait for it")
+        if missing := Indexes.parse(spec.indexes or "0") - Indexes.parse(parent.spec.indexes or "0"):
+            raise Refused(f"each:{id} needs the same indexes in the array {id}, which lacks {missing!s:.200}")
+
+
+async def _endings(backend: Backend, conditions: tuple[str, ...], known: dict[str, State]) -> dict[str, object]:
+    """The fields of a command that tell the scheduler how the awaited jobs have ended, which it does not remember."""
+    ended = await _final_states(backend, conditions, known)
+    unsuccessful = {}
+    for id in arrays_awaited_by_index(conditions):
+        if ended.get(id) != "succeeded":
+            unsuccessful[id] = (await backend.ask(FindUnsuccessful(job=id))).indexes
+    return {"ended": ended, "unsuccessful": unsuccessful}
 
 
 async def _final_states(backend: Backend, conditions: tuple[str, ...], known: dict[str, State]) -> dict[str, State]:

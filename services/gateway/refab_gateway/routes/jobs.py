@@ -10,6 +10,7 @@ from refab_common.contracts import watching
 from refab_common.contracts.api.replies import Wait
 from refab_common.contracts.catalogue import event_types, is_sample
 from refab_common.contracts.jobs import Job
+from refab_common.contracts.requests.queue import ListQueue, QueuePage
 from refab_common.contracts.requests.scheduler import (
     AttemptPage,
     AwaitJobs,
@@ -24,7 +25,7 @@ from refab_common.contracts.requests.scheduler import (
 )
 from refab_common.errors import NotFound
 from refab_gateway.auth.callers import Caller
-from refab_gateway.auth.privacy import visible_explanation, visible_jobs
+from refab_gateway.auth.privacy import visible_explanation, visible_jobs, visible_queue
 from refab_gateway.backend import Backend
 from refab_gateway.events.export import EventQuery, send_events
 from refab_gateway.events.wait_breakdown import break_down_wait
@@ -78,6 +79,21 @@ async def list_jobs(query: FromQuery[ListJobsInput], backend: CurrentBackend, ca
     page = await _as_shown(backend, caller, page, query.max_attempts)
     kind = CompactJobPage if dict(query)["compact"] else JobPage
     return Response(kind(jobs=page.jobs, next=page.next).model_dump_json(), media_type="application/json")
+
+
+@fields_of(ListQueue)
+class ListQueueInput(RouteInput):
+    """Which unfinished jobs to list."""
+
+
+@group.get("/queue", role="viewer")
+async def list_queue(query: FromQuery[ListQueueInput], backend: CurrentBackend, caller: CurrentCaller) -> QueuePage:
+    """List unfinished jobs in the order in which they will start.
+
+    Running jobs come first, and deferred and held ones last. The jobs of an array that are in the same situation are
+    one entry. Pass the reply's `next` as `after` until it is null.
+    """
+    return visible_queue(caller, await backend.ask(ListQueue(**dict(query))))
 
 
 @fields_of(watching.SearchJobs)

@@ -144,4 +144,5 @@ def _command(
         key=key or os.urandom(16).hex(),
         id=id,
         ended={},
+        unsuccessful={},
     )

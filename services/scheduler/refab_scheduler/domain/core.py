@@ -15,6 +15,7 @@ from refab_scheduler.domain.attempts.actions import JobActions
 from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
 from refab_scheduler.domain.attempts.restore import BackupRecovery
 from refab_scheduler.domain.attempts.taints import TaintEvictions
+from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations
 from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.cluster.region_reservations import RegionReservations
@@ -36,11 +37,11 @@ from refab_scheduler.domain.placement.demand import DemandReporter
 from refab_scheduler.domain.placement.plugin_access import PluginCluster, PluginControls
 from refab_scheduler.domain.placement.scheduling_pass import SchedulingPass
 from refab_scheduler.domain.queries.explain import Explainer
+from refab_scheduler.domain.queries.start_order import StartOrder
 from refab_scheduler.domain.queries.views import JobViews
 from refab_scheduler.domain.queues.order import QueueOrder
 from refab_scheduler.domain.queues.runtimes import Runtimes
 from refab_scheduler.domain.queues.table import QueueTable
-from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations
 from refab_scheduler.domain.reservations.commands import ReservationCommands
 from refab_scheduler.domain.reservations.evictions import ReservationEvictions
 from refab_scheduler.domain.reservations.lifecycle import ReservationLifecycle
@@ -100,7 +101,9 @@ class SchedulerCore(Core):
         of_jobs = (self.queues, self.store, self.allocations, self._actions, self._pending)
         self._reservation_lifecycle = ReservationLifecycle(self, table, evictions, *of_cluster, *of_jobs)
         self.add_handlers_of(self._reservation_lifecycle)
-        self.add_handlers_of(ReservationCommands(self, table, self._reservation_lifecycle, self.namespaces, self.settings))
+        self.add_handlers_of(
+            ReservationCommands(self, table, self._reservation_lifecycle, self.namespaces, self.settings)
+        )
 
     def reindex(self) -> None:
         store, queues, allocations, pending = self.store, self.queues, self.allocations, self._pending
@@ -110,7 +113,7 @@ class SchedulerCore(Core):
             part.reindex()
         self.advance_reservations.reindex()
         self._reservation_lifecycle.reindex()
-        self._dependencies = Dependencies(self, store, self.image_reads, self._workflows.running)
+        self._dependencies = Dependencies(self, store, allocations, self.image_reads, self._workflows.running)
         order = self._order = QueueOrder(self, queues, pending, plugins)
         cycles = self._cycles = CycleRunner(plugins, allocations)
         readable = (store.counters, queues, allocations, order, cycles, catalogue, self.namespaces, self._runtimes)
@@ -131,8 +134,11 @@ class SchedulerCore(Core):
         """For queries. The views are valid until the next step."""
         self.now = max(self.now, now)  # Why a job waits depends on the time, and the last step may be long ago.
         parts = (self.store, self.queues, self.allocations, self._order, self._pass, self._cycles, self._catalogue)
-        reasons = Explainer(*parts, self._nodes, self.plugins)
+        reasons = Explainer(*parts, self._dependencies, self._nodes, self.plugins)
         return JobViews(archive, self.store, self.allocations, self.rescues, reasons)
+
+    def start_order(self, views: JobViews) -> StartOrder:
+        return StartOrder(views, self.store, self.queues, self.allocations, self._order)
 
     def decide(self) -> None:
         self._reservation_lifecycle.review()
@@ -157,6 +163,7 @@ class SchedulerCore(Core):
         reservations = (reservation.until for reservation in self._reservations.by_key.values())
         timers = (*self._pass.deadlines(), self._taints.timers.next(), *reservations, self._dispatcher.next_deadline())
         timers += (self._reservation_lifecycle.next_deadline,)
+        timers += (self._dependencies.start_times.next_deadline(),)
         return min((deadline for deadline in timers if deadline is not None), default=None)
 
     # From the runtime

@@ -54,7 +54,8 @@ class JobCommands:
         if (accepted := self._keys.find(request)) is None:
             check_size("the job's description", json_bytes(request.spec), MAX_SPEC_BYTES, "shorten its longest options")
             self._namespaces.check(request.namespace)
-            self._dependencies.check(request.spec, request.ended)
+            self._dependencies.check(request.spec, request.ended, request.unsuccessful)
+            self._dependencies.start_times.check(request.spec)
             if request.id:
                 self._reserved_ids.check(request.id, request.owner)
             shape = Shape.of(request.spec, request.owner, request.namespace)
@@ -66,8 +67,8 @@ class JobCommands:
                 request, IdempotencyRecord(submission.id, submission.size, self._core.now, warnings)
             )
             self._reserved_ids.reservations.drop(str(submission.id))
-            if request.spec.after:
-                self._dependencies.add_waiter(submission, request.ended)
+            if request.spec.after or request.spec.singleton or request.spec.start_by:
+                self._dependencies.add_waiter(submission, request.ended, request.unsuccessful)
         return requests.Submitted(id=str(accepted.submission), jobs=accepted.jobs, warnings=accepted.warnings)
 
     @handles
@@ -96,12 +97,12 @@ class JobCommands:
         if (submission := self._rescues.submission_of(request)) is None:
             return requests.Rescued(jobs=0, is_stale=True)
         self._namespaces.check(submission.namespace)
-        self._dependencies.check(submission.spec, request.ended)
+        self._dependencies.check(submission.spec, request.ended, request.unsuccessful)
         if request.only_shortens:
             self._rescues.shorten_records(request)
             return requests.Rescued(jobs=0, is_stale=True)
         if count := self._rescues.apply(submission, request):
-            self._dependencies.add_waiter(submission, request.ended)
+            self._dependencies.add_waiter(submission, request.ended, request.unsuccessful)
         return requests.Rescued(jobs=count)
 
     @handles

@@ -1,7 +1,7 @@
 """Timers for the core, which has no clock of its own and only says when it next wants to be woken."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 
 class Timers:
@@ -13,6 +13,12 @@ class Timers:
 
     def __contains__(self, key: str) -> bool:
         return key in self._at
+
+    def __len__(self) -> int:
+        return len(self._at)
+
+    def keep_only(self, keys: Container[str]) -> None:
+        self._at = {key: at for key, at in self._at.items() if key in keys}
 
     def set(self, key: str, at: float | None) -> None:
         if at is None:

@@ -4,6 +4,8 @@
 and `among` marks the nodes that earlier filters have left.
 """
 
+import numpy as np
+
 from refab.plugins import WHOLE, Cycle, Mask, Plugin, Rejection, Shape, Submission, Toleration, millis
 from refab_scheduler.plugins.matching import matching_all, nearest_match
 from refab_scheduler.plugins.resources import describe_amount, round_down, suggest_less
@@ -50,6 +52,11 @@ def _amounts(shape: Shape) -> dict[str, int]:
     return {"jobs": WHOLE, "cpus": millis(shape.cpus), "memory_bytes": shape.memory_bytes, "gpus": millis(shape.gpus)}
 
 
+def _jobs_at_once(cycle: Cycle) -> int:
+    """How many allocations the cycle must get to succeed: one, or those that a gang still lacks."""
+    return cycle.wanted if cycle.shape.gang else 1
+
+
 def _describe_amount(name: str, amount: int) -> str:
     return describe_amount(name, amount if name == "memory_bytes" else amount / WHOLE)
 
@@ -85,6 +92,33 @@ class Quota(Plugin):
         """The names of the `amounts` that are too small for one job of the shape, or for its whole gang."""
         return [name for name in amounts if _amounts(shape)[name] * (shape.gang or 1) > amounts[name]]
 
+    def _whole_nodes_within(self, among: Mask, amounts: dict[str, int], jobs: int) -> Mask:
+        """Those of the nodes that are so small that the amounts would cover `jobs` of them."""
+        for name, sizes in (("cpus", self.cluster.millicpus), ("memory_bytes", self.cluster.memory)):
+            if name in amounts:
+                among = among & (sizes <= amounts[name] // jobs)
+        return among
+
+    def _on_whole_node(self, shape: Shape, among: Mask, amounts: dict[str, int], jobs: int) -> Shape:
+        """An exclusive shape with the size that it counts as, which is that of a node that it may be given.
+
+        That is the largest of the nodes that the amounts cover. If they cover none, it is the smallest of all.
+        """
+        millicpus, memory = self.cluster.millicpus, self.cluster.memory
+        if (covered := self._whole_nodes_within(among, amounts, jobs)).any():
+            sizes = millicpus[covered].max(), memory[covered].max()
+        elif among.any():
+            rows = among.nonzero()[0]
+            row = rows[np.lexsort((memory[rows], millicpus[rows]))[0]]
+            sizes = millicpus[row], memory[row]
+        else:
+            return shape
+        return shape.model_copy(update={"cpus": int(sizes[0]) / WHOLE, "memory_bytes": int(sizes[1]), "id": shape.id})
+
+    def _charged(self, cycle: Cycle, among: Mask, left: dict[str, int]) -> Shape:
+        shape = cycle.shape
+        return self._on_whole_node(shape, among, left, _jobs_at_once(cycle)) if shape.exclusive else shape
+
     def _reserve_for_first_due(self, shape: Shape, left: dict[str, int]) -> str | None:
         """Subtracts from `left` what the namespace's first due job needs, and returns that job's id.
 
@@ -94,6 +128,9 @@ class Quota(Plugin):
         """
         for blocked in self.cluster.due_in_namespace_ahead_of(shape):
             other = blocked.shape
+            if other.exclusive:
+                nodes = self.cluster.ready > 0 if blocked.suitable is None else blocked.suitable
+                other = self._on_whole_node(other, nodes, self._limits(other), other.gang or 1)
             # `suitable` is set if some node would fit the other shape once jobs there had ended.
             crowded = blocked.suitable is not None or (blocked.code == self.code and not other.functions)
             if crowded and not self._exceeded(other, self._limits(other)):
@@ -119,22 +156,24 @@ class Quota(Plugin):
                 return Rejection(f"the job needs {asked}, and {quota}", ASK_OPERATOR)
         return None
 
-    def filter(self, cycle: Cycle, among: Mask) -> None:
+    def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
         shape = cycle.shape
         limits = self._limits(shape)
         if not limits or (shape.functions and self._has_no_image(shape)):
-            return
+            return None
         if self._exceeded(shape, limits):
             cycle.at_most(0)
-            return
+            return None
         left = self._quota_left(shape)
         if not self._exceeded(shape, left):
             self._reserve_for_first_due(shape, left)
-        cycle.at_most(min(amount // _amounts(shape)[name] for name, amount in left.items()))
-        if cycle.allowed < cycle.wanted:
+        charged = _amounts(self._charged(cycle, among, left))
+        cycle.at_most(min(amount // charged[name] for name, amount in left.items()))
+        if cycle.allowed < cycle.wanted or shape.exclusive:
             cycle.watch()  # Any change in the cluster may free quota, so the shape is tried again after each.
         if cycle.allowed < (shape.gang or 1):
             cycle.also_blocks = lambda other: self._is_stopped_by(other, left)
+        return self._whole_nodes_within(among, left, _jobs_at_once(cycle)) if shape.exclusive else None
 
     def _is_stopped_by(self, shape: Shape, left: dict[str, int]) -> bool:
         """Whether `filter` is sure to stop the shape while no more than `left` remains of the quotas."""
@@ -146,7 +185,10 @@ class Quota(Plugin):
         shape, advice = cycle.shape, "it starts when other jobs of the namespace end"
         left = self._quota_left(shape)
         limits = self._limits(shape)
-        if not (exceeded := self._exceeded(shape, left)):
+        if shape.exclusive and not self._whole_nodes_within(among, limits, shape.gang or 1).any():
+            quota = f"the quota of the namespace {shape.namespace}"
+            return Rejection(f"it counts as a whole node, and the nodes that suit it exceed {quota}", ASK_OPERATOR)
+        if not (exceeded := self._exceeded(self._charged(cycle, among, left), left)):
             ahead = self._reserve_for_first_due(shape, left)
             message = f"job {ahead} is next for the quota of the namespace {shape.namespace}"
             return Rejection(message, advice, ahead=ahead)
@@ -158,5 +200,5 @@ class Quota(Plugin):
         return Rejection(
             f"the namespace {shape.namespace} is using {used} of its quota of {limit}",
             ASK_OPERATOR if self._exceeded(shape, limits) else advice,
-            change=None if name == "jobs" else suggest_less(**{name: less}),
+            change=None if name == "jobs" or shape.exclusive else suggest_less(**{name: less}),
         )

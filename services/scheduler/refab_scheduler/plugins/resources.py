@@ -107,6 +107,8 @@ class LargeEnough(Plugin):
     def _capacity(self, shape: Shape) -> Column:
         cluster = self.cluster
         room = np.minimum(cluster.millicpus // millis(shape.cpus), cluster.memory // shape.memory_bytes)
+        if shape.exclusive:
+            room = np.minimum(room, 1)
         return np.minimum(room, _jobs_on_empty_gpus(cluster.gpus, shape.gpus)) if shape.gpus else room
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
@@ -203,9 +205,15 @@ class CpusFree(Plugin):
     crowding = True
 
     def filter(self, cycle: Cycle, among: Mask) -> Column:
+        if cycle.shape.exclusive:
+            return (self.cluster.free_millicpus == self.cluster.millicpus).astype(np.int64)
         return self.cluster.free_millicpus // millis(cycle.shape.cpus)
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
+        if cycle.shape.exclusive:
+            message = "needs a whole node, and every node that suits it runs other jobs"
+            change = Change("no --exclusive", {"exclusive": False})
+            return Rejection(message, WAIT_ADVICE, "no-empty-node", change=change)
         row = best_row(self.cluster.free_millicpus, among)
         most = max(0, int(self.cluster.free_millicpus[row])) / WHOLE
         message = f"needs {plural(cycle.shape.cpus, 'CPU')}, and the most free on one node is {most:g}"

@@ -106,7 +106,7 @@ class UpcomingJobFinder:
 
     def _shape_of(self, vertex: Vertex) -> Shape | None:
         task = vertex.work().job
-        if not task or task.spec.hold:
+        if not task or task.spec.hold or task.spec.begin or task.spec.singleton:  # It may not start for a long time.
             return None
         if not (task.spec.functions or (task.spec.image and not task.spec.image.owner)):
             return None

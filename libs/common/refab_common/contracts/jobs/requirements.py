@@ -43,6 +43,12 @@ class Resources(UserModel):
     image: Image | None = not_an_option("The gateway fills it in from the option `image`.", default=None)
     """Asks for a whole region that holds this image."""
     local: bool = option(FLAG, "Run a light job at once on the submit side, however busy that is.", default=False)
+    exclusive: bool = option(
+        FLAG,
+        "Take a whole node, with all its CPUs and memory. --cpus and --memory are then the least that it must have.",
+        default=False,
+        exclude_if=lambda value: not value,
+    )
 
     @property
     def wants_whole_region(self) -> bool:
@@ -56,6 +62,8 @@ class Resources(UserModel):
     def _check_resources(self) -> Self:
         if not self.cpus:
             raise BadInput("cpus must be above 0")
+        if self.exclusive and self.local:
+            raise BadInput("a local job runs beside others on the submit side, so it cannot be exclusive")
         if self.gpus > 1 and self.gpus % 1:
             raise BadInput(f"gpus is a whole number, or a fraction below 1, not {self.gpus}")
         if self.gpu_model and not self.gpus:

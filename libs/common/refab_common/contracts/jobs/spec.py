@@ -12,6 +12,7 @@ from refab_common.contracts.files import STDIN, Input, PathText, StagingSpec
 from refab_common.contracts.jobs.ids import job_id, parse_job_id
 from refab_common.contracts.jobs.requirements import Constraints, Resources
 from refab_common.contracts.jobs.signals import WarningSignal, normalized_warning
+from refab_common.contracts.jobs.start_conditions import StartConditions, arrays_awaited_by_index
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import (
     Streams,
@@ -24,7 +25,16 @@ from refab_common.contracts.usage import Overuse, unusual_overuse
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
 from refab_common.job_options.declaration import not_an_option, option
-from refab_common.job_options.value_types import DURATION, FLAG, INDEX_RANGE, INTEGER, PATH, TEXT, WORDS, ValueType
+from refab_common.job_options.value_types import (
+    DURATION,
+    FLAG,
+    INDEX_RANGE,
+    INTEGER,
+    JOBS,
+    PATH,
+    TEXT,
+    ValueType,
+)
 from refab_common.limits import check_count
 
 MAX_COMMAND_BYTES = 128 * 1024
@@ -48,8 +58,10 @@ def _conditions(given: object) -> object:
     conditions = []
     for text in map(str, given if isinstance(given, list | tuple) else [given]):
         wanted, _, job = text.strip().lower().rpartition(":")
-        if wanted not in ("", "ok", "failed", "any"):
+        if wanted not in ("", "ok", "failed", "any", "each"):
             raise BadInput(f"{text!r} is not a job to wait for; write 42, or failed:42 or any:42 for another ending")
+        if wanted == "each" and "." in job:
+            raise BadInput(f"{text!r} names one job, but each: is for a whole array; write each:42")
         conditions.append(f"{wanted or 'ok'}:{job_id(*parse_job_id(job))}")
     return tuple(dict.fromkeys(conditions))
 
@@ -63,7 +75,7 @@ class Terminal(UserModel):
     """Seconds without input or output after which the job is ended."""
 
 
-class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
+class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resources):
     """A job or an array, as its submitter describes it."""
 
     command: Annotated[
@@ -129,13 +141,17 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
         default=None,
     )
     after: Annotated[tuple[str, ...], BeforeValidator(_conditions), Field(max_length=1000)] = option(
-        WORDS,
-        "Start only after this job has succeeded, or ended as the prefix says.",
-        "[failed:|any:]ID",
+        JOBS,
+        "Start only after this job has succeeded, or ended as the prefix says. "
+        "With each:, every job of an array waits for the same index of that array to succeed.",
+        "[failed:|any:|each:]ID",
         not_in=("node",),
         default=(),
     )
-    """Jobs that must first end, and how: `ok:42`, `failed:42` or `any:42`. If one ends otherwise, it is cancelled."""
+    """Jobs that must first end, and how: `ok:42`, `failed:42` or `any:42`. If one ends otherwise, it is cancelled.
+
+    With `each:42`, the job with the index 7 waits for job 42.7 to succeed.
+    """
     variables: Annotated[dict[Annotated[Text, Field(pattern="^[^=]+$")], Text], Sensitive.VARIABLES] = not_an_option(
         "The readers of HTCondor and Slurm files set it.", default_factory=dict
     )
@@ -158,6 +174,11 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
     @property
     def warning_signal(self) -> WarningSignal | None:
         return WarningSignal.parse(self.signal) if self.signal else None
+
+    @property
+    def is_deferred_at_first(self) -> bool:
+        """Whether some condition has to be checked before its jobs may join the queue."""
+        return bool(self.after or self.throttle or self.awaits_image or self.begin or self.singleton)
 
     @property
     def indexes(self) -> str | None:
@@ -230,6 +251,8 @@ class JobSpec(StagingSpec, Streams, Overuse, Constraints, Resources):
         check_count("kinds of function and attachment", len(self.functions) + len(self.attach), MOST_KINDS, "use fewer")
         if self.gang and self.array:
             raise BadInput("a gang's members are numbered by rank, so it cannot be an array too")
+        if self.after and not self.array and arrays_awaited_by_index(self.after):
+            raise BadInput("only an array can wait for each job of another array; add --array, or leave out each:")
         if self.terminal and (self.array or self.gang or self.retries or self.rerun):
             raise BadInput("a job on a terminal is a single one, with no retry and no rerun")
         if self.terminal and (self.stdin or self.stderr):

@@ -13,6 +13,9 @@ from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import RefabError
 from refab_common.limits import LONGEST_WAIT_SECONDS
 
+UnsuccessfulIndexes = Annotated[dict[str, str], Field(exclude_if=lambda value: not value)]
+"""For each array in a condition such as `each:42`, the indexes of its jobs that have failed or were cancelled."""
+
 
 class Submitted(Model):
     id: str
@@ -37,6 +40,7 @@ class SubmitJob(Command[Submitted], wire_type="submit-job"):
     """An id that `ReserveId` has reserved for this job."""
     ended: dict[str, State] = Field(default_factory=dict)
     """The final state of each job in `spec.after` that has already ended."""
+    unsuccessful: UnsuccessfulIndexes = Field(default_factory=dict)
 
 
 class SubmittedBatch(Model):
@@ -102,6 +106,7 @@ class RescueJobs(Command[Rescued], wire_type="rescue-jobs"):
     after: tuple[str, ...]
     """The jobs that the submission waits for, as in `JobSpec.after`. `ended` has the final states of such jobs."""
     ended: dict[str, State] = Field(default_factory=dict)
+    unsuccessful: UnsuccessfulIndexes = Field(default_factory=dict)
     only_shortens: bool = False
     """A gang's records must all fit in one command. If they do not, commands of this kind first move the members'
     attempts out of those records. They run nothing again, and their reply is `is_stale`.
@@ -115,6 +120,18 @@ class FindRescuable(Query[RescueJobs], wire_type="find-rescuable"):
     job: str
     after: int = -1
     """Continues after the job with this index."""
+
+
+class Unsuccessful(Model):
+    indexes: str
+    """It is written like `1,3,10-20`, and is empty if there are none."""
+
+
+class FindUnsuccessful(Query[Unsuccessful], wire_type="find-unsuccessful"):
+    """Returns the indexes of an array's jobs that have failed or were cancelled."""
+
+    service = "scheduler"
+    job: str
 
 
 class Changed(Model):

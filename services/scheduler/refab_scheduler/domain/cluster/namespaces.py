@@ -41,11 +41,10 @@ class Namespaces:
 
     def _view(self, namespace: Namespace) -> NamespaceView:
         queues = self.queues(namespace.name)
-        busy = [(queue.shape, sum(1 for one in queue.allocations.values() if one.jobs)) for queue in queues]
+        busy = [one.charged_shape for queue in queues for one in queue.allocations.values() if one.jobs]
         used = {
-            name: round(sum(getattr(shape, name) * count for shape, count in busy), 3)
-            for name in ("cpus", "memory_bytes", "gpus")
+            name: round(sum(getattr(shape, name) for shape in busy), 3) for name in ("cpus", "memory_bytes", "gpus")
         }
         waiting = sum(queue.waiting + queue.prefetched for queue in queues)
-        counts = {"jobs": sum(count for _, count in busy), "waiting": waiting}
+        counts = {"jobs": len(busy), "waiting": waiting}
         return NamespaceView.model_validate(namespace.model_dump() | used | counts)

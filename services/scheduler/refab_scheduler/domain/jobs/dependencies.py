@@ -1,14 +1,19 @@
-"""Lets deferred jobs into the queue once the jobs that they wait for have ended and their throttle allows it."""
+"""Lets deferred jobs into the queue once their start conditions are met and their throttle allows it."""
 
 from collections.abc import Container, Mapping
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import JobSpec, State, parse_job_id
+from refab_common.contracts.jobs.start_conditions import SAME_INDEX
 from refab_common.core import Core
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes
 from refab_common.units import plural
+from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.conditions.same_index import SameIndexDependencies, ready_indexes, why_index_waits
+from refab_scheduler.domain.conditions.singletons import Singletons
+from refab_scheduler.domain.conditions.start_times import StartTimes
 from refab_scheduler.domain.jobs.image_reads import ImageReads
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import Submission
@@ -22,10 +27,18 @@ class Dependencies:
     A condition reads like `ok:12.3`. Its target, here `12.3`, is a job, a whole submission or a workflow. A submission
     that has conditions is a waiter. If a condition can no longer be met, the waiter's jobs are cancelled.
 
-    An array's *throttle* is the most of its jobs that may be queued or running at once.
+    An array's *throttle* is the most of its jobs that may be queued or running at once. The parts in `conditions`
+    keep the other start conditions, and this class asks them before it queues a job.
     """
 
-    def __init__(self, core: Core, store: JobStore, image_reads: ImageReads, running_workflows: Container[str]) -> None:
+    def __init__(
+        self,
+        core: Core,
+        store: JobStore,
+        allocations: AllocationTable,
+        image_reads: ImageReads,
+        running_workflows: Container[str],
+    ) -> None:
         self._core = core
         self._store = store
         self._image_reads = image_reads
@@ -35,14 +48,18 @@ class Dependencies:
         self._targets: dict[int, Submission | None] = {}
         """The awaited submissions. They are kept here because the store forgets them as they end."""
         self._throttled: dict[int, Submission] = {}
+        self.start_times = StartTimes(core, store, allocations)
+        self._singletons = Singletons(core, store)
+        self._same_index = SameIndexDependencies(store)
         for submission in store.submissions.values():
             self._watch(submission)
 
-    def check(self, spec: JobSpec, ended: Mapping[str, State]) -> None:
+    def check(self, spec: JobSpec, ended: Mapping[str, State], unsuccessful: Mapping[str, str]) -> None:
         """The core forgets jobs that have ended, so the request must say in `ended` how each such target did."""
         for target in map(_target, spec.after):
             if not (self._is_unfinished(target) or target in ended):
                 raise Refused(f"job {target}, which it is to wait for, has just ended; submit it again")
+        self._same_index.check(spec, unsuccessful)
 
     def _is_unfinished(self, target: str) -> bool:
         number, index = parse_job_id(target)
@@ -51,15 +68,20 @@ class Dependencies:
         unfinished = (submission.waiting, submission.held, submission.deferred, self._store.records_of[number])
         return index is None or any(index in jobs for jobs in unfinished)
 
-    def add_waiter(self, submission: Submission, ended: Mapping[str, State]) -> None:
-        submission.awaited = list(submission.spec.after)
-        for target in map(_target, submission.spec.after):
+    def add_waiter(self, submission: Submission, ended: Mapping[str, State], unsuccessful: Mapping[str, str]) -> None:
+        """Begins to follow the start conditions of a submission that is new or has been rescued."""
+        submission.awaited = [one for one in submission.spec.after if not one.startswith(SAME_INDEX)]
+        self._same_index.add_waiter(submission, unsuccessful)
+        for target in map(_target, list(submission.awaited)):
             if not self._is_unfinished(target):
                 self._resolve(submission, target, ended[target])
         if submission.unfinished:
             self._watch(submission)
 
     def _watch(self, submission: Submission) -> None:
+        self.start_times.watch(submission)
+        self._singletons.watch(submission)
+        self._same_index.watch(submission)
         for target in map(_target, submission.awaited):
             number = parse_job_id(target)[0]
             self._waiters.setdefault(number, {})[submission.id] = submission
@@ -89,8 +111,15 @@ class Dependencies:
 
     def enqueue_ready(self) -> None:
         """Runs after a step's inputs, and queues the deferred jobs that those have made ready."""
-        if not (self._waiters or self._throttled or self._store.deferred_to_check):
-            return
+        self.start_times.apply_due_timers()
+        if self._waiters or self._throttled or self._same_index.waiters:
+            self._follow_events()
+        self._singletons.apply_changes()
+        for submission in self._store.deferred_to_check.values():
+            self._enqueue_if_ready(submission)
+        self._store.deferred_to_check.clear()
+
+    def _follow_events(self) -> None:
         for event, _ in self._core.out.events:  # The list grows as one broken dependency cancels the next.
             if isinstance(event, events.JobFinished | events.JobHeld):
                 number, index = parse_job_id(event.job)
@@ -98,9 +127,8 @@ class Dependencies:
                     self._store.deferred_to_check[number] = throttled
                 if number in self._waiters and isinstance(event, events.JobFinished):
                     self._jobs_finished(event, number, index)
-        for submission in self._store.deferred_to_check.values():
-            self._enqueue_if_ready(submission)
-        self._store.deferred_to_check.clear()
+                if isinstance(event, events.JobFinished):
+                    self._same_index.jobs_finished(event)
 
     def _jobs_finished(self, event: events.JobFinished, number: int, index: int | None) -> None:
         finished = Indexes.parse(event.indexes or str(index or 0))
@@ -120,18 +148,32 @@ class Dependencies:
         return any(_target(condition).startswith(f"{number}.") for waiter in waiters for condition in waiter.awaited)
 
     def _enqueue_if_ready(self, submission: Submission) -> None:
-        is_ready = submission.deferred and not submission.awaited
-        if is_ready and submission.spec.awaits_image:
+        ready = Indexes() if submission.awaited else ready_indexes(submission)
+        if ready and self.start_times.why_too_early(submission):
+            self.start_times.wake_at_begin(submission)
+            ready = Indexes()
+        if ready and self._singletons.why_blocked(submission):
+            ready = Indexes()
+        if ready and submission.spec.awaits_image:
             self._image_reads.start(submission)
-        elif is_ready:
+        elif ready:
             admitted = submission.unfinished - len(submission.held) - len(submission.deferred)
             room = (submission.spec.throttle or submission.size) - admitted
             if room > 0:
-                self._store.enqueue(submission, submission.deferred.take(room)[0], "deferred")
+                self._store.enqueue(submission, ready.take(room)[0], "deferred")
         if submission.deferred and submission.spec.throttle:
             self._throttled[submission.id] = submission
         else:
             self._throttled.pop(submission.id, None)
+
+    def unmet_condition(self, submission: Submission, index: int | None = None) -> Reason | None:
+        """The first start condition that keeps a deferred job waiting. The default is the job that will go next."""
+        if submission.awaited:
+            return why_deferred(submission)
+        if index is None:
+            index = next(iter(ready_indexes(submission) or submission.deferred))
+        too_early = self.start_times.why_too_early(submission)
+        return too_early or why_index_waits(submission, index) or self._singletons.why_blocked(submission)
 
 
 def why_deferred(submission: Submission) -> Reason:
@@ -149,6 +191,9 @@ def why_deferred(submission: Submission) -> Reason:
 def known_endings(submission: Submission) -> dict[str, State]:
     """How the submission's targets ended, as far as the conditions that were met can tell."""
     met = set() if submission.broken else set(submission.spec.after) - set(submission.awaited)
+    for id, awaited in (submission.awaited_indexes or {}).items():
+        if awaited.unfinished or awaited.has_failures:
+            met.discard(SAME_INDEX + id)
     # Sorted, so that `any`, which tells least, is overwritten by another condition on the same target.
     return {_target(one): "failed" if one.startswith("failed:") else "succeeded" for one in sorted(met)}
 

@@ -92,6 +92,8 @@ class Rescues:
                 submission.spec = submission.spec.model_copy(update={"image": None})
                 submission.image_read = None
             self._store.reopen(submission)
+        if submission.spec.start_by is not None and submission.spec.start_by <= self._core.now:
+            submission.spec = submission.spec.model_copy(update={"start_by": None})  # It would be cancelled at once.
         submission.broken = None
         jobs = []
         for state, body in command.jobs:

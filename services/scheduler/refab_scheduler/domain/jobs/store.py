@@ -145,7 +145,10 @@ class JobStore:
     def hold_reason(self, submission: Submission, index: int) -> Reason:
         if submission.image_read and index in submission.image_read.held:
             return submission.image_read.hold_reason
-        return RESTORED if index in self._held_by_restore.get(str(submission.id), ()) else submission.hold_reason
+        return RESTORED if index in self.held_by_restore(submission) else submission.hold_reason
+
+    def held_by_restore(self, submission: Submission) -> Indexes:
+        return self._held_by_restore.get(str(submission.id), Indexes())
 
     # Changing states
 
@@ -201,7 +204,7 @@ class JobStore:
         self.save(submission)
 
     def _enqueue_or_defer(self, submission: Submission, indexes: Indexes, source: JobState) -> None:
-        if submission.spec.after or submission.spec.throttle or submission.spec.awaits_image:
+        if submission.spec.is_deferred_at_first:
             self.move(submission, indexes, source, "deferred")
             self.deferred_to_check[submission.id] = submission
         else:
@@ -277,8 +280,9 @@ class JobStore:
             self._enqueue_or_defer(submission, released, "held")
         return len(released)
 
-    def cancel(self, submission: Submission, indexes: Indexes) -> int:
+    def cancel(self, submission: Submission, indexes: Indexes, own_reason: Reason | None = None) -> int:
         """Cancel those of the jobs that are not on a worker, and return how many they are."""
+        reason = own_reason or submission.cancel_reason
         cancelled = Indexes()
         for state in RANGE_STATES:
             part = getattr(submission, state) & indexes
@@ -287,11 +291,13 @@ class JobStore:
         recorded = self.records_among(submission, cancelled)
         if unrecorded := cancelled - Indexes.of((job.index, job.index) for job in recorded):
             submission.dropped |= unrecorded
+            if own_reason:
+                submission.drop_reasons = [*(submission.drop_reasons or ()), (own_reason, unrecorded)]
             for subject in _event_subjects(submission, unrecorded):
-                self._core.emit(events.JobFinished(**subject, state="cancelled", reason=submission.cancel_reason))
+                self._core.emit(events.JobFinished(**subject, state="cancelled", reason=reason))
             self._count_ended(submission, "cancelled", len(unrecorded))
         for job in recorded:
-            self._archive_job(submission, job, "cancelled", submission.cancel_reason)
+            self._archive_job(submission, job, "cancelled", reason)
         return len(cancelled)
 
     def finish(self, job: JobRecord, state: FinalState, reason: Reason | None = None) -> None:
@@ -359,6 +365,8 @@ class JobStore:
     def revive(self, submission: Submission, dropped: Indexes, jobs: list[JobRecord]) -> None:
         """Run ended jobs again: those in `dropped` have no records, and `jobs` come from the archive."""
         submission.dropped -= dropped
+        kept = ((reason, indexes - dropped) for reason, indexes in submission.drop_reasons or ())
+        submission.drop_reasons = [(reason, indexes) for reason, indexes in kept if indexes] or None
         self.move(submission, dropped, "cancelled", "new")
         if dropped:
             self._count_ended(submission, "cancelled", -len(dropped))

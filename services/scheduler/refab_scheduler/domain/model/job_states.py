@@ -12,7 +12,7 @@ RANGE_STATES: tuple[RangeState, ...] = ("deferred", "waiting", "held")
 TRANSITIONS: dict[JobState, set[JobState]] = {
     # Just submitted or rescued. No job is in this state at the end of a step.
     "new": {"deferred", "waiting", "held"},
-    # Kept out of the queue by a dependency, by its array's throttle, or by an image file that is still unread.
+    # Kept out of the queue by a start condition, by its array's throttle, or by an image file that is still unread.
     "deferred": {"waiting", "held", "cancelled"},
     # In its shape's queue.
     "waiting": {"assigned", "held", "cancelled"},

@@ -13,7 +13,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, with_config
 from pydantic.json_schema import SkipJsonSchema
 
-from refab_common.contracts.base import Reason
+from refab_common.contracts.base import LEFT_OUT_IF_NONE, Reason
 from refab_common.contracts.events import JobExited
 from refab_common.contracts.jobs import FIRST_SLURM_ID_OF_ARRAYS, Attempt, JobSpec, Outcome, Program, Run, job_id
 from refab_common.contracts.sensitive import Sensitive
@@ -60,6 +60,14 @@ class ImageRead:
 
 
 @dataclass(slots=True)
+class AwaitedIndexes:
+    """How far the array in a condition such as `each:42` has come, among the indexes of the array that waits."""
+
+    unfinished: Indexes = field(default_factory=Indexes)
+    has_failures: bool = False
+
+
+@dataclass(slots=True)
 class Submission:
     """What a user submitted: one job, an array or a gang. A single job has the index 0.
 
@@ -81,7 +89,7 @@ class Submission:
     dropped: Indexes = field(default_factory=Indexes)
     """The jobs that were cancelled before any attempt. They have no rows in the archive."""
     deferred: Indexes = field(default_factory=Indexes)
-    """The jobs that are in no queue yet, because they wait for other jobs or for their image file to be read."""
+    """The jobs that are in no queue yet, because they wait for other jobs, a time or their image file."""
     awaited: list[str] = field(default_factory=list)
     """The conditions in `spec.after` that are not met yet."""
     broken: Reason | None = None
@@ -98,6 +106,10 @@ class Submission:
     image_read: ImageRead | None = None
     first_slurm_id: int | None = None
     """The Slurm id of an array's first job, which the others follow. An array of the first release has none."""
+    awaited_indexes: Annotated[dict[str, AwaitedIndexes] | None, LEFT_OUT_IF_NONE] = None
+    """The conditions such as `each:42`, by the array's id. They are not in `awaited`."""
+    drop_reasons: Annotated[list[tuple[Reason, Indexes]] | None, LEFT_OUT_IF_NONE] = None
+    """The jobs in `dropped` that have another reason than `cancel_reason`."""
 
     @property
     def shapes(self) -> tuple[str, ...]:
@@ -159,6 +171,14 @@ class Submission:
         if self.first_slurm_id and 0 <= slurm_id - self.first_slurm_id < self.size:
             return self.job_id(self.indexes.at_position(slurm_id - self.first_slurm_id))
         return None
+
+    def drop_reason(self, index: int) -> Reason:
+        return next((reason for reason, indexes in self.drop_reasons or () if index in indexes), self.cancel_reason)
+
+    @property
+    def waits_since(self) -> float:
+        """The time before its `begin` does not count as waiting, or the job would then overtake all others."""
+        return max(self.submitted_at, self.spec.begin or 0)
 
     def job_id(self, index: int) -> str:
         return job_id(self.id, index if self.spec.indexes else None)

@@ -73,12 +73,20 @@ class LiveAllocation:
     """The id of the submission whose jobs it was last given."""
 
     @property
+    def charged_shape(self) -> Shape:
+        """Its shape as quotas and fair share count it. That of an exclusive job has its node's CPUs and memory."""
+        if not self.queue.shape.exclusive:
+            return self.queue.shape
+        sizes = {"cpus": self.resources.cpus, "memory_bytes": self.resources.memory_bytes}
+        return self.queue.shape.model_copy(update=sizes | {"id": self.queue.id})
+
+    @property
     def placed(self) -> Placed:
         """The allocation as plugins see it."""
         record = self.record
         is_done = bool(record.served or record.retired) and not self.jobs
         leaving = record.evicted or record.state == "closing" or is_done
-        return Placed(self.resources, self.queue.shape, record.since, leaving, int(self.id[1:]))
+        return Placed(self.resources, self.charged_shape, record.since, leaving, int(self.id[1:]))
 
     def recallable(self) -> list[JobRecord]:
         return [job for job in list(self.jobs.values())[1:] if job.state == "assigned" and not job.recalled]
@@ -171,7 +179,7 @@ class Queue:
         return -1, 0
 
     def head(self) -> tuple[str, float]:
-        """The id of the first job or gang, and when it was submitted."""
+        """The id of the first job or gang, and since when it has waited."""
         submission = self.submissions[0]
         first = submission.waiting_in(self.id).ranges[0][0]
-        return str(submission.id) if submission.spec.gang else submission.job_id(first), submission.submitted_at
+        return str(submission.id) if submission.spec.gang else submission.job_id(first), submission.waits_since

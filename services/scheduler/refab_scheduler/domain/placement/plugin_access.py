@@ -16,11 +16,11 @@ from refab_common.contracts.jobs import Shape
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.reservations import AdvanceReservation
 from refab_common.contracts.resources import Image, Node
-from refab_common.tree import NodeInfo
-from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations
 from refab_common.core import Core
+from refab_common.tree import NodeInfo
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
+from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations
 from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.cluster.node_cache import NodeCache
@@ -72,7 +72,11 @@ class PluginCluster(NodeCache):
         return [self._allocations.by_id[key].placed for key in keys]
 
     def allocated(self) -> Iterator[tuple[Shape, int]]:
-        return ((queue.shape, len(queue.allocations)) for queue in self._allocations.served_queues.values())
+        for queue in self._allocations.served_queues.values():
+            if queue.shape.exclusive:
+                yield from ((allocation.charged_shape, 1) for allocation in queue.allocations.values())
+            else:
+                yield queue.shape, len(queue.allocations)
 
     def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
         return map(self._as_blocked, self._queues_ahead_of(shape, self._order.blocked))

@@ -15,7 +15,7 @@ from refab_common.units import plural
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
 from refab_scheduler.domain.framework import FAULTS, Plugins
-from refab_scheduler.domain.jobs.dependencies import why_deferred
+from refab_scheduler.domain.jobs.dependencies import Dependencies, why_deferred
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
 from refab_scheduler.domain.model.queues import Queue
@@ -49,6 +49,8 @@ class Verdict(NamedTuple):
 
 ADVICE = {
     "dependency-failed": "once that job has ended as it should, `refab rescue {id}` runs this one",
+    "singleton": "it joins the queue when that job has ended or is cancelled; a held job counts as unfinished",
+    "start-by-passed": "`refab rescue {id}` queues it again without that time",
     "held-by-user": "`refab release {id}` lets it run",
     "no-unix-user": "after a change on the node, `refab release {id}`; after a new mapping, submit it again",
     "missing-folder": "make the folder on the node, then `refab release {id}`; or submit it with --sandbox",
@@ -96,6 +98,7 @@ class Explainer:
     _pass: SchedulingPass
     _cycles: CycleRunner
     _catalogue: ImageCatalogue
+    _dependencies: Dependencies
     _cluster: PluginCluster
     _plugins: Plugins
     _verdicts: dict[str, Verdict] = field(default_factory=dict)
@@ -104,9 +107,10 @@ class Explainer:
         rejection = self._verdict(self._queues.by_id[submission.shape_of(index)]).rejection
         return Reason(code=rejection.code or "waiting", message=rejection.message)
 
-    def outside_queue(self, submission: Submission) -> Reason:
-        is_read_next = submission.spec.awaits_image and not submission.awaited
-        if is_read_next and not (self._cluster.matching(SUBMIT_SIDE) & (self._cluster.ready > 0)).any():
+    def outside_queue(self, submission: Submission, index: int | None = None) -> Reason:
+        if unmet := self._dependencies.unmet_condition(submission, index):
+            return unmet
+        if submission.spec.awaits_image and not (self._cluster.matching(SUBMIT_SIDE) & (self._cluster.ready > 0)).any():
             return NO_IMAGE_READER
         return why_deferred(submission)
 
@@ -191,7 +195,7 @@ class Explainer:
         submission = self._store.submissions.get(str(number))
         if submission and job.counts and job.state == "running" and (submission.waiting or submission.deferred):
             waiting = submission.waiting
-            cause = self.in_queue(submission, next(iter(waiting))) if waiting else why_deferred(submission)
+            cause = self.in_queue(submission, next(iter(waiting))) if waiting else self.outside_queue(submission)
             message = f"{job.counts['running']} running and {job.counts['pending']} pending; the next: {cause.message}"
             explanation = explanation.model_copy(update={"message": message})
         elif job.state != "pending":

@@ -53,7 +53,7 @@ class ArchiveViews:
 
     def _unarchived_job(self, submission: Submission, index: int) -> Job:
         """In a finished submission, only a job that was cancelled before any attempt has no row in the archive."""
-        return _job(submission, index, "cancelled", submission.cancel_reason)
+        return _job(submission, index, "cancelled", submission.drop_reason(index))
 
     def job_of(self, submission: Submission, index: int | None = None) -> Job:
         if index is None and submission.spec.indexes:
@@ -157,6 +157,9 @@ class ArchiveViews:
         if state in ("pending", "held"):
             indexes = (state == "pending" and submission.waiting) or self._unarchived(submission, [state])
             reason = self._unarchived_job(submission, next(iter(indexes))).reason
+        elif state == "cancelled" and not (submission.changed_by or submission.broken):  # No user has cancelled it.
+            rows = self.archive.jobs([submission.id], (0, 0), "cancelled", 1)
+            reason = rows[0].record.reason if rows else submission.drop_reason(next(iter(submission.dropped)))
         elif state == "failed":
             first = self.archive.jobs([submission.id], (0, 0), "failed", 1)[0].record
             cause = first.reason or Reason(code="failed", message="failed")
@@ -204,7 +207,7 @@ class JobViews(ArchiveViews):
         if index in submission.waiting:
             return _job(submission, index, "pending", self.reasons.in_queue(submission, index), job)
         if index in submission.deferred:
-            return _job(submission, index, "pending", self.reasons.outside_queue(submission), job)
+            return _job(submission, index, "pending", self.reasons.outside_queue(submission, index), job)
         if index in submission.held:
             reason = (job and job.reason) or self._store.hold_reason(submission, index)
             return _job(submission, index, "held", reason, job)

@@ -60,9 +60,9 @@ class SimilarQueues(SortedQueues):
 def _similarity(shape: Shape, obstacle: Obstacle) -> Hashable:
     """What the queues of one `SimilarQueues` have in common."""
     sizes = (frexp(shape.cpus)[1], shape.memory_bytes.bit_length(), shape.gpus, shape.gpu_model, shape.gang)
-    regions = (tuple(shape.functions), shape.wants_whole_region)
+    kinds = (tuple(shape.functions), shape.wants_whole_region, shape.exclusive)
     nodes = None if obstacle.suitable is None else hash(obstacle.suitable.tobytes())
-    return shape.namespace, shape.local, sizes, regions, obstacle.code, obstacle.watches, obstacle.lasting, nodes
+    return shape.namespace, shape.local, sizes, kinds, obstacle.code, obstacle.watches, obstacle.lasting, nodes
 
 
 class Entry(NamedTuple):

@@ -92,9 +92,13 @@ class QueueOrder:
         """The rank of the queue's first job that has no idle allocation to go to."""
         return self.rank(queue, queue.first_unplaced()[0] if queue.idle else 0)
 
+    def current_rank(self, queue: Queue, submission: Submission) -> Rank:
+        """The rank as it would be computed now. It changes no cache, so a query may call it."""
+        return self._plugins.rank(_as_waiting(queue, submission), report=False)
+
     def is_due(self, queue: Queue) -> bool:
         """False if a plugin ranks the first job at infinity, so that it can wait. A query may call this."""
-        return inf not in self._plugins.rank(_as_waiting(queue, queue.submissions[0]), report=False)
+        return inf not in self.current_rank(queue, queue.submissions[0])
 
     def update(self, queue: Queue) -> bool:
         """Bring the queue's place in `blocked` up to date. Returns whether a job that was blocked no longer is."""
@@ -129,4 +133,4 @@ def _as_waiting(queue: Queue, submission: Submission) -> Waiting:
     """The submission as the `order` plugins see it. It `continues` if some of its jobs have left the queue."""
     continues = submission.size > 1 and len(submission.waiting) < submission.size
     served_at = queue.record.served_at
-    return Waiting(submission.id, queue.shape, submission.submitted_at, served_at, continues, queue.waiting)
+    return Waiting(submission.id, queue.shape, submission.waits_since, served_at, continues, queue.waiting)
