@@ -24,6 +24,9 @@ from refab_scheduler.domain.settings import SchedulerSettings
 MAX_LOSSES = 5
 """A job that takes its launcher or node down each time must not do so for ever."""
 
+WARNING_SHARE_OF_GRACE = 0.75
+"""If an eviction cannot be put off, a warning takes at most this much of the grace. The rest follows SIGTERM."""
+
 NOT_ITS_FAULT = ("lost", "interrupted", "evicted")
 """After these outcomes a job runs again without using up a retry."""
 NEEDS_A_PERSON = ("no-unix-user", "missing-folder", "missing-input", "undelivered")
@@ -120,13 +123,22 @@ class AttemptOutcomes:
             self._core.emit(events.JobResumeRequested(**to, job=job.id, ticket=job.ticket))
         return len(suspended)
 
-    def evict(self, allocations: list[LiveAllocation], reason: Reason, grace: float | None = None) -> None:
-        """End the jobs on these allocations, and give them no others. The jobs run again without using up a retry."""
-        self._evict_jobs([job for allocation in allocations for job in allocation.jobs.values()], reason, grace)
+    def evict(
+        self, allocations: list[LiveAllocation], reason: Reason, grace: float | None = None, is_timed: bool = False
+    ) -> None:
+        """End the jobs on these allocations, and give them no others. The jobs run again without using up a retry.
+
+        The time of a job's warning signal comes before the grace. If the eviction `is_timed`, it has to be over when
+        the grace is, so the warning takes a part of the grace instead.
+        """
+        jobs = [job for allocation in allocations for job in allocation.jobs.values()]
+        self._evict_jobs(jobs, reason, grace, is_timed)
         for allocation in allocations:
             self._allocations.mark_evicted(allocation)
 
-    def _evict_jobs(self, jobs: list[JobRecord], reason: Reason, grace: float | None = None) -> None:
+    def _evict_jobs(
+        self, jobs: list[JobRecord], reason: Reason, grace: float | None = None, is_timed: bool = False
+    ) -> None:
         """A member of a gang takes the other members with it."""
         chosen = {job.id: job for job in jobs}
         for number in sorted({job.submission for job in jobs if self._store.submission_of(job).spec.gang}):
@@ -144,7 +156,11 @@ class AttemptOutcomes:
             # A gang that has lost a member cannot save its state any more.
             if warning and reason.code != GANG_BROKEN:
                 seconds = min(warning.seconds, self._settings.longest_eviction_warning)
-                self._allocations.recall([job], stop=True, grace=grace, warning=seconds)
+                grace_left = grace
+                if is_timed and grace is not None:
+                    seconds = min(seconds, grace * WARNING_SHARE_OF_GRACE)
+                    grace_left = grace - seconds
+                self._allocations.recall([job], stop=True, grace=grace_left, warning=seconds)
             else:
                 unwarned.append(job)
         self._allocations.recall(unwarned, stop=True, grace=grace)

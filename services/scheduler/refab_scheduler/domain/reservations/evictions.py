@@ -30,7 +30,7 @@ class ReservationEvictions:
         if victims := [victim for node in nodes for victim in self._victims(reservation, node)]:
             grace = min(reservation.grace, max(SHORTEST_GRACE_SECONDS, reservation.free_at - self._core.now))
             message = f"evicted for the reservation {reservation.name}, which starts at {format_time(reservation.start)}"
-            self._outcomes.evict(victims, Reason(code="advance-reservation", message=message), grace)
+            self._outcomes.evict(victims, Reason(code="advance-reservation", message=message), grace, is_timed=True)
 
     def _victims(self, reservation: AdvanceReservation, node: str) -> list[LiveAllocation]:
         """The jobs on its devices, and then as few others as it takes to free the CPUs and memory that it sets aside."""
