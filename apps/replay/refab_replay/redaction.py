@@ -31,6 +31,9 @@ REDACTED = "redacted"
 _HARDWARE_REASONS = ("drained", "quarantined", "image-quarantined", "no-image")
 """The codes of the reasons whose messages describe hardware. They quote no job, so they stay."""
 
+_WORKFLOW_AS_USER = re.compile(r"workflow [0-9]+")
+"""A workflow cancels its jobs under this name. A replay makes up the same name again, so it has to stay."""
+
 _NESTED_MODELS = {Link: Work, RescueJobs: Submission}
 """The model of the JSON text in the `NESTED` field of each of these. Other models name it in their field `type`."""
 
@@ -164,7 +167,7 @@ class _Survey(_Blanker):
         return text
 
     def marked(self, mark: Sensitive, value: Any, model: Any, parent: JsonObject) -> Any:
-        if mark is Sensitive.USER:
+        if mark is Sensitive.USER and not _WORKFLOW_AS_USER.fullmatch(str(value)):
             self.user_names.update(value if isinstance(value, list) else [str(value)])
         elif mark is Sensitive.USER_AND_WORDS:
             self.user_names.add(value.partition("/")[0])
@@ -239,6 +242,8 @@ class _Redactor(_Blanker):
         return self._pseudonyms.in_id(text)
 
     def marked(self, mark: Sensitive, value: Any, model: Any, parent: JsonObject) -> Any:
+        if mark is Sensitive.USER and _WORKFLOW_AS_USER.fullmatch(str(value)):
+            return value
         if mark is Sensitive.USER and isinstance(value, list):
             return [self._pseudonyms.users[name] for name in value]
         if mark is Sensitive.USER:

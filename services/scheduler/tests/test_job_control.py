@@ -130,6 +130,15 @@ def test_an_eviction_waits_for_the_warning_within_a_bound_also_across_a_restart(
     assert [event.job for event in cluster.published(events.JobEvictionRequested)] == ["1"]
 
 
+def test_a_warning_does_not_put_off_an_advance_reservation(cluster):
+    cluster.add_node("n1")
+    cluster.submit(signal="USR1@1h")
+    reservation = cluster.add_reservation("class", start=cluster.now + 1000, duration=100, nodes=["n1"])
+    cluster.advance(1000)
+    (recall,) = cluster.published(events.JobsRecallRequested)
+    assert (recall.warning > 0, recall.warning + recall.grace, cluster.running()) == (True, reservation.grace, [])
+
+
 @pytest.mark.parametrize(("ending", "state"), [("exit", "pending"), ("requeue", "pending"), ("cancel", "cancelled")])
 def test_an_exit_a_requeue_or_a_cancel_ends_the_wait_after_a_warning(ending, state):
     cluster = preempted("USR1@90s")

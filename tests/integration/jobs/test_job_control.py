@@ -46,8 +46,7 @@ def test_a_signal_arrives_once_also_when_the_worker_restarts(local):
 def test_a_job_that_is_warned_of_its_limit_can_requeue_itself(local):
     requeue = f"{sys.executable} -P -m refab_cli requeue $REFAB_JOB_ID"
     script = f"[ $REFAB_ATTEMPT = 2 ] && exit; trap '{requeue}; exit 1' USR1; sleep 600 & wait"
-    home = f"REFAB_HOME={local.home}"
-    job = local.json("submit", "--time", "60s", "--signal", "USR1@59s", "--env", home, "--", "sh", "-c", script)["id"]
+    job = local.json("submit", "--time", "60s", "--signal", "USR1@59s", "--", "sh", "-c", script)["id"]
     first, second = local.await_state(job, "succeeded").attempts
     assert (first.outcome, first.reason.code, second.exit_code) == ("evicted", "requeued", 0)
 
@@ -140,3 +139,16 @@ def test_a_signal_is_named_and_told_from_an_exit_with_the_same_status(local, scr
     (job,) = local.client.jobs(name=script)
     texts = [run.stderr, local.refab("show", job.id).stdout, local.refab("why", job.id).stdout]
     assert (run.returncode, ["ended by SIGKILL" in text for text in texts]) == (137, [is_named] * 3)
+
+
+@pytest.mark.parametrize("options", [[], ["--redact"]])
+def test_signals_requeues_and_filters_replay(local, tmp_path, options):
+    job = local.client.submit(["sleep", "600"], name="replayed", signal="USR1").id
+    local.await_state(job, "running")
+    local.client.signal(job, "CONT")
+    local.client.requeue(name="replayed")
+    local.client.hold(job, stop=True)
+    local.await_state(job, "held")
+    local.client.cancel(name="replayed", user=local.client.job(job).owner)
+    (tmp_path / "export").write_text(local.refab("events", "export", *options).stdout)
+    local.refab("events", "replay", "--verify", tmp_path / "export")
