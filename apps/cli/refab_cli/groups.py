@@ -12,7 +12,7 @@ from refab_cli.parameters import JsonFlag, convert_without_pydantic
 # Every top-level command is in one section, which is also its section in docs/reference/cli.md.
 SECTIONS = {
     "Commands for researchers, who run jobs": (
-        "demo submit run wait queue jobs show why logs usage fetch cancel hold release requeue signal rescue "
+        "demo submit run wait queue jobs show why logs usage fetch cancel hold release requeue signal update rescue "
         "workflows top dashboard login logout whoami tokens slurm-path"
     ),
     "Commands for designers, who bring FPGA images": "images devices",

@@ -37,12 +37,16 @@ class JobCommand(TyperCommand):
     def params(self) -> list[Any]:
         if not self._has_job_flags:
             self._has_job_flags = True
-            self._params[:0] = _parameters()
+            self._params[:0] = self.job_parameters()
         return self._params
 
     @params.setter
     def params(self, params: list[Any]) -> None:
         self._params = params
+
+    def job_parameters(self) -> list[Any]:
+        """One parameter for each of `job_flags`, in their order."""
+        return _parameters()
 
     def invoke(self, ctx: Any) -> Any:
         """Moves the job options to `ctx.meta["job_options"]`, because the function has no parameters for them."""

@@ -11,11 +11,13 @@ from refab_common.contracts.base import Command, Event, Reply
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.image_builds import AddImageSource
 from refab_common.contracts.jobs import Job, JobSpec, Outcome
+from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.matching import Taint
 from refab_common.contracts.policy import Namespace, Policy
 from refab_common.contracts.requests.accelerator import AddImage, ChangeRegions
 from refab_common.contracts.requests.inventory import ChangeNode, DeviceView, NodePage, NodeView
 from refab_common.contracts.requests.scheduler import ChangeJob, Explanation, SetNamespace, SubmitJob, Submitted
+from refab_common.contracts.requests.updates import Updated, UpdateJobs
 from refab_common.contracts.reservations import AddReservation, AdvanceReservation, RemoveReservation, ReservationSpec
 from refab_common.contracts.resources import Device, Gpu, Image, Node, Region
 from refab_common.contracts.worker_features import WORKER_FEATURES
@@ -238,6 +240,12 @@ class MemoryCluster(Bus):
 
     def change(self, action: Literal["cancel", "hold", "release"], job: str) -> int:
         return self._ask_and_settle(ChangeJob(job=job, action=action, user="user")).jobs
+
+    def update(self, job: str, by_operator: bool = False, waiting_only: bool = False, **changes: Any) -> Updated:
+        """Updates a job or an array. `changes` takes fields of `JobSpec`."""
+        who: dict[str, Any] = {"user": "user", "by_operator": by_operator}
+        command = UpdateJobs(job=job, changes=SpecChanges(**changes), waiting_only=waiting_only, **who)
+        return self._ask_and_settle(command)
 
     # What happens to jobs
 

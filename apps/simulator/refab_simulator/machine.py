@@ -96,6 +96,8 @@ class SimulatedLauncher:
     journal: list[notices.LauncherReported] = field(default_factory=list)
     """Every report so far. They are sent again when a restarted worker adopts the launcher."""
     staged: dict[int, SimulatedStaging] = field(default_factory=dict)
+    time_limits: dict[int, float | None] = field(default_factory=dict)
+    """The limit of the running job, and those that were changed before their jobs started, by ticket."""
     ended: bool = False
 
 
@@ -160,6 +162,9 @@ class SimulatedMachine:
             case effects.Recall(name, tickets, stop) if name in self.launchers:
                 self._stop_staging(self.launchers[name], tickets if stop else [])
                 self._recall(self.launchers[name], tickets, stop)
+            case effects.ChangeTimeLimit(name, ticket, time_limit) if name in self.launchers:
+                self.launchers[name].time_limits[ticket] = time_limit
+                self._schedule_end(self.launchers[name], ticket)
             case effects.StopRunner(name):
                 self._stop_staging(self.launchers[name], list(self.launchers[name].staged))
                 self.stop_runner(self.launchers[name], "interrupted")
@@ -227,13 +232,27 @@ class SimulatedMachine:
         if program.staged and (limit := program.staged.disk_bytes) and behaviour.disk_bytes > limit:
             sizes = {"used_bytes": behaviour.disk_bytes, "limit_bytes": limit}
             self._notify(notices.DiskExceeded(runner=launcher.name, ticket=run.ticket, **sizes))
+        launcher.time_limits.setdefault(run.ticket, program.time_limit)
+        self._schedule_end(launcher, run.ticket)
+
+    def _schedule_end(self, launcher: SimulatedLauncher, ticket: int) -> None:
+        """Ends the job when it is done or at its time limit, unless that limit is changed again before."""
+        if not ((running := launcher.running) and running[0].ticket == ticket):
+            return
+        world = self._world
+        behaviour = world.behaviour(running[0].job)
+        time_limit = launcher.time_limits[ticket]
 
         def while_running(seconds: float, action: Callable[[], None]) -> None:
-            world.later(seconds, lambda: action() if launcher.running is running else None)
+            def act() -> None:
+                if launcher.running is running and launcher.time_limits[ticket] == time_limit:
+                    action()
+
+            world.later(max(0, seconds - (world.now - running[1].start)), act)
 
         runtime = float("inf") if behaviour.runtime is None else behaviour.runtime
-        if program.time_limit is not None and program.time_limit < runtime:
-            while_running(program.time_limit, lambda: self.exit(launcher, "time-limit", 143))
+        if time_limit is not None and time_limit < runtime:
+            while_running(time_limit, lambda: self.exit(launcher, "time-limit", 143))
         elif behaviour.runtime is not None:
             while_running(runtime, lambda: self.exit(launcher, "exited", behaviour.exit_code))
 
@@ -262,6 +281,7 @@ class SimulatedMachine:
             if launcher.warned is launcher.running:
                 outcome = "stopped"
             launcher.running = None
+            del launcher.time_limits[run.ticket]
             execution.end = self._world.now
             if outcome != "exited":
                 self.cards.cut_short(launcher.allocation)

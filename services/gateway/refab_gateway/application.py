@@ -35,6 +35,7 @@ from refab_gateway.routes import (
     pools,
     submissions,
     terminals,
+    updates,
     usage,
     workflows,
 )
@@ -44,6 +45,7 @@ _MODULES = (
     submissions,
     jobs,
     job_control,
+    updates,
     terminals,
     usage,
     workflows,

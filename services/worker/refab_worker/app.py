@@ -112,6 +112,7 @@ class Worker(Service[WorkerCore]):
             effects.CollectFiles: self._staging.collect,
             effects.DiscardStaging: self._staging.discard,
             effects.SendSignal: self._launchers.send_signal,
+            effects.ChangeTimeLimit: self._launchers.change_time_limit,
             effects.Resume: self._launchers.resume,
             effects.ForgetRunner: self._launchers.forget,
             effects.SealOutput: self._seal_output,

@@ -19,6 +19,7 @@ from refab_common.contracts.base import Notice, Reply, Request
 from refab_common.contracts.jobs import parse_job_id
 from refab_common.contracts.requests.gateway import ReadFile
 from refab_common.contracts.requests.scheduler import ReserveId
+from refab_common.contracts.requests.updates import WorkflowJobsToUpdate
 from refab_common.errors import RefabError
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service, handles_unlocked
@@ -102,6 +103,11 @@ class Workflows(Service[WorkflowCore]):
         archived = await self.database.read(partial(archive.summaries, after=query.after, limit=WORKFLOWS_PER_PAGE + 1))
         async with self.committed_state():
             return WorkflowViews(graphs, self.clock.now()).workflows(query.after, archived)
+
+    @handles_unlocked
+    async def preview_update(self, query: workflows.PreviewWorkflowUpdate) -> WorkflowJobsToUpdate:
+        async with self.committed_state():
+            return self.core.preview_update(query)
 
     @handles_unlocked
     async def describe(self, query: workflows.Describe) -> workflows.Described:

@@ -18,7 +18,6 @@ from refab_cli.output import (
     format_optional_size,
     format_peak,
     format_time,
-    notice,
     print_fields,
     print_json,
     print_report,
@@ -26,7 +25,7 @@ from refab_cli.output import (
     print_table,
     say,
 )
-from refab_cli.parameters import JobId, JsonFlag, WaitFlag, argument, flag, option
+from refab_cli.parameters import JobId, JsonFlag, argument, flag, option
 from refab_common.units import format_duration, format_size, parse_duration, plural
 
 if TYPE_CHECKING:
@@ -153,28 +152,6 @@ def _print_job(job: "Job") -> None:
         print_table(columns, map(_attempt_row, job.attempts), wrap=["NODE"])
         if evictions := [f"Attempt {one.number}: {escaped(one.reason.message)}" for one in job.attempts if one.reason]:
             say("\n" + "\n".join(evictions))
-
-
-@app.command()
-def rescue(
-    id: Annotated[str, argument("ID", "Name a workflow, an array or a job.")],
-    wait: WaitFlag = False,
-    json: JsonFlag = False,
-) -> None:
-    """Run again what failed or never ran.
-
-    The id stays the same. A workflow's files are read again, so corrections count. A job or an array runs
-    as it was submitted.
-    """
-    from refab_cli.following import check_succeeded, wait_with_bar
-
-    client = refab.Client()
-    rescued = client.rescue(id)
-    for warning in rescued.warnings:
-        notice(f"warning: {warning}")
-    print_result(json, rescued, f"Rescued {rescued.id} ({plural(rescued.jobs, 'job')} to run)")
-    if wait:
-        check_succeeded(client, [rescued.id], wait_with_bar(client, [rescued.id]))
 
 
 def _row(job: "Job") -> tuple[object, ...]:

@@ -41,7 +41,7 @@ class UpdateCommand(JobCommand):
         parameters = super().job_parameters()
         for parameter, job_flag in zip(parameters, job_flags().values(), strict=True):
             parameter.hidden = job_flag.field not in UPDATABLE_FIELDS
-            parameter.help = job_flag.help.partition(" Default: ")[0]
+            parameter.help = job_flag.help.partition("  [default: ")[0]
         return parameters
 
 

@@ -13,7 +13,7 @@ from refab_common.contracts.requests.updates import Updated
 from refab_common.errors import BadInput, Refused
 from refab_common.job_option_table import JOB_OPTIONS
 from refab_common.job_options.updatable import UPDATABLE_FIELDS, why_not_updatable
-from refab_common.job_options.value_types import is_auto
+from refab_common.job_options.value_types import JobOrId, is_auto
 from refab_common.validation import checked
 
 
@@ -21,7 +21,7 @@ class UpdateCalls(AttemptCalls, UsageCalls):
     """The part of `Client` that updates jobs."""
 
     def update(
-        self, id: str, *, reset: str | Iterable[str] = (), waiting_only: bool = False, **options: Any
+        self, id: JobOrId, *, reset: str | Iterable[str] = (), waiting_only: bool = False, **options: Any
     ) -> Updated:
         """Changes a job, an array or a workflow's jobs. The keywords are the options of `refab update`.
 
@@ -33,7 +33,7 @@ class UpdateCalls(AttemptCalls, UsageCalls):
         body = {"changes": changes, "waiting_only": waiting_only, "key": os.urandom(16).hex()}
         return self._call(Updated, f"/jobs/{checked_id(id)}/update", body)
 
-    def _changes(self, id: str, options: Mapping[str, Any], reset: str | Iterable[str]) -> dict[str, Any]:
+    def _changes(self, id: JobOrId, options: Mapping[str, Any], reset: str | Iterable[str]) -> dict[str, Any]:
         """Turns job options into the JSON of a `SpecChanges`. An option that is None changes nothing."""
         values = {}
         for keyword in [reset] if isinstance(reset, str) else reset:
@@ -52,7 +52,7 @@ class UpdateCalls(AttemptCalls, UsageCalls):
                 values[name] = convert(value) if convert else value
         return checked(SpecChanges, **values).model_dump(mode="json")
 
-    def _suggested_memory(self, id: str) -> int:
+    def _suggested_memory(self, id: JobOrId) -> int:
         job = self._get_job(id, all_attempts=False)
         if job.workflow == job.id:
             raise BadInput("memory auto goes by a job's name, and a workflow's jobs have many; give a size, or a node")

@@ -11,12 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from refab.calls.attempts import AttemptCalls
+from refab.calls.updates import UpdateCalls
 from refab.connection import checked_id
 from refab.submission import choose_namespace, make_environment, working_folder
 from refab_common.contracts.api.accounts import Identity
 from refab_common.contracts.base import Done
-from refab_common.contracts.requests.scheduler import Changed, Reserved, Submitted
+from refab_common.contracts.requests.scheduler import Changed, ChangedWithWarnings, Reserved, Submitted
 from refab_common.errors import BadInput, Refused
 from refab_common.job_options.value_types import JobOrId, Word
 
@@ -49,7 +49,7 @@ def check_complete(described: "Described") -> None:
         raise BadInput("\n".join(missing[:10]) + more)
 
 
-class WorkflowCalls(AttemptCalls):
+class WorkflowCalls(UpdateCalls):
     """The part of `Client` that is about workflows."""
 
     def reserve_id(self, namespace: str | None = None) -> str:
@@ -118,20 +118,25 @@ class WorkflowCalls(AttemptCalls):
             self._call(Done, f"/drafts/{draft}", {"part": part, "nodes": nodes_of_part, **other_fields})
         return {"draft": draft, "nodes": len(nodes), "rules": rules.model_dump(mode="json")}
 
-    def rescue(self, id: JobOrId, workflow: "Workflow | None" = None) -> Submitted:
+    def rescue(
+        self, id: JobOrId, workflow: "Workflow | None" = None, *, reset: str | Iterable[str] = (), **options: Any
+    ) -> Submitted:
         """Runs again, under the same id, what failed or never ran.
 
         A workflow that you submitted from a file is read again. For one built in Python, you can pass a corrected
-        `workflow`.
+        `workflow`. The jobs that run again get the options, which are those of `update`.
         """
+        changes = self._changes(id, options, reset)
+        new_options = {"changes": changes} if changes else {}
         job = self._get_job(id, all_attempts=False)
         if job.workflow != job.id.partition(".")[0]:
+            rescued = self._call(ChangedWithWarnings, f"/jobs/{job.id}/rescue", new_options)
             warning = "it runs as it was submitted; if you have changed its job file or stored inputs, submit it anew"
-            return Submitted(**dict(self._call(Changed, f"/jobs/{job.id}/rescue", {})), warnings=(warning,))
+            return Submitted(id=rescued.id, jobs=rescued.jobs, warnings=rescued.warnings if changes else (warning,))
         if job.workflow != job.id:
             raise Refused(f"{job.id} is a node; `refab rescue {job.workflow}` rescues its whole workflow")
         view = self.workflow(job.id)
-        body = {"key": os.urandom(16).hex()}
+        body: dict[str, Any] = {"key": os.urandom(16).hex(), **new_options}
         described = workflow.describe() if workflow else None
         warnings = []
         if view.state in ("failed", "cancelled") and view.source and not described:
@@ -148,8 +153,8 @@ class WorkflowCalls(AttemptCalls):
             check_complete(described)
             body |= self._send_graph(described.nodes, described.rules, workflow=view.id)
             warnings += described.warnings
-        rescued = self._call(Changed, f"/workflows/{job.id}/rescue", body)
-        return Submitted(id=rescued.id, jobs=rescued.jobs, warnings=tuple(warnings))
+        rescued = self._call(ChangedWithWarnings, f"/workflows/{job.id}/rescue", body)
+        return Submitted(id=rescued.id, jobs=rescued.jobs, warnings=(*warnings, *rescued.warnings))
 
     def workflows(self) -> "list[WorkflowView]":
         from refab_common.contracts.workflows import Workflows

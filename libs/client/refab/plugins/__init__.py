@@ -6,7 +6,18 @@ resource amounts, taints and messages. docs/guides/plugins.md explains them.
 
 from refab.plugins.cluster import Blocked, Cluster, Column, Host, Mask, Placed, Rows, Scheduler, Scores, Waiting
 from refab.plugins.plugin import API_VERSION, Plugin, PluginOptions
-from refab.plugins.values import Change, Cycle, Ended, Preference, Rejection, Started, Submission, Wait
+from refab.plugins.values import (
+    Change,
+    Cycle,
+    Ended,
+    ExtendedJob,
+    Extension,
+    Preference,
+    Rejection,
+    Started,
+    Submission,
+    Wait,
+)
 from refab_common.contracts.base import Duration, Reason
 from refab_common.contracts.files import CONDA, SUBMIT_SIDE
 from refab_common.contracts.jobs import JobSpec, Shape
@@ -36,6 +47,8 @@ __all__ = [
     "Cycle",
     "Duration",
     "Ended",
+    "ExtendedJob",
+    "Extension",
     "Host",
     "JobSpec",
     "Mask",

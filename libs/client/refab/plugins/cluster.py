@@ -32,6 +32,7 @@ class Placed(NamedTuple):
 
     allocation: Allocation
     shape: Shape
+    """If its job's time limit was changed while it ran, the shape has that limit, and keeps its `id`."""
     since: float
     """When its latest job started."""
     leaving: bool
@@ -187,8 +188,11 @@ class Cluster(Protocol):
     def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
         """The blocked shapes that come before this shape in the scheduling order, in that order."""
 
-    def crowded_ahead_of(self, shape: Shape) -> Iterator[Blocked]:
-        """Those of `ahead_of` that have `suitable` nodes. It is quick however many other shapes are blocked."""
+    def crowded_ahead_of(self, shape: Shape | None) -> Iterator[Blocked]:
+        """Those of `ahead_of` that have `suitable` nodes. It is quick however many other shapes are blocked.
+
+        With None, it gives all the blocked shapes that have such nodes.
+        """
 
     def due_in_namespace_ahead_of(self, shape: Shape) -> Iterator[Blocked]:
         """Those of `ahead_of` that are in the shape's namespace, and that the end of other jobs could help.

@@ -8,13 +8,15 @@ from collections.abc import MutableMapping, Sequence
 from typing import Any, ClassVar
 
 from refab.plugins.cluster import Cluster, Column, Host, Mask, Placed, Rows, Scheduler, Scores, Waiting
-from refab.plugins.values import Cycle, Ended, Preference, Rejection, Started, Submission, Wait
+from refab.plugins.values import Cycle, Ended, Extension, Preference, Rejection, Started, Submission, Wait
 from refab_common.contracts.base import UserModel
 
-API_VERSION = 3
+API_VERSION = 4
 """Version 2 added `NodeInfo`, the types for taints, and the helper functions and constants.
 
 Version 3 added `Cycle.also_blocks`, `Cluster.crowded_ahead_of` and `Cluster.due_in_namespace_ahead_of`.
+
+Version 4 added `Plugin.extend`, and lets `Cluster.crowded_ahead_of` take None.
 """
 
 
@@ -68,7 +70,14 @@ class Plugin:
         """Drops what the plugin remembers of a node that was removed. Soon `cluster.host` will not know the name."""
 
     def admit(self, submission: Submission) -> Rejection | str | None:
-        """Checks a submission. A rejection refuses it, and text is shown to the submitter as a warning."""
+        """Checks a submission or an update. A rejection refuses it, and text is shown to the user as a warning."""
+        raise NotImplementedError
+
+    def extend(self, extension: Extension) -> Rejection | None:
+        """Checks longer time limits for running jobs, and must change nothing.
+
+        A rejection refuses the update. If an operator asks, the rejection is only shown as a warning.
+        """
         raise NotImplementedError
 
     def order(self, waiting: Waiting) -> float | tuple[float, ...] | None:

@@ -1,11 +1,11 @@
 """The values that the scheduler passes to plugins, and those that plugins return."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
 from typing import Any, NamedTuple
 
-from refab.plugins.cluster import Column, Mask
+from refab.plugins.cluster import Column, Mask, Placed
 from refab_common.contracts.jobs import JobSpec, Outcome, Shape
 from refab_common.tree import RegionKey
 
@@ -35,6 +35,23 @@ class Ended(NamedTuple):
     outcome: Outcome
     exit_code: int | None
     seconds: float
+
+
+class ExtendedJob(NamedTuple):
+    """A running job that is to get a longer time limit. `placed` still has the old one."""
+
+    job: str
+    placed: Placed
+    ends_at: float
+    """When it would reach the new limit. This is infinity if the limit is being removed."""
+
+
+class Extension(NamedTuple):
+    """The running jobs whose time limits one update would extend. They are allowed or refused together."""
+
+    jobs: Sequence[ExtendedJob]
+    submissions: Collection[int]
+    """The numbers of all the jobs and arrays that the update names, which may well delay each other."""
 
 
 class Change(NamedTuple):

@@ -9,7 +9,9 @@ from refab_common.contracts.matching import Selectors, Words
 
 DEFAULT_NAMESPACE = "default"
 
-Point = Literal["admit", "order", "filter", "score", "reserve", "permit", "after-failure", "after-start", "after-end"]
+Point = Literal[
+    "admit", "order", "filter", "score", "reserve", "permit", "after-failure", "after-start", "after-end", "extend"
+]
 """The extension points at which the scheduler calls its plugins."""
 Options = Annotated[dict[str, Any], BeforeValidator(lambda options: options or {})]
 

@@ -23,6 +23,7 @@ class WorkerFeature(NamedTuple):
 
 WORKER_FEATURES: dict[str, WorkerFeature] = {
     "signals": WorkerFeature("send signals to jobs", lambda spec: spec.signal),
+    "change-time-limit": WorkerFeature("change the time limit of a running job"),
 }
 """All that a worker of this release reports."""
 

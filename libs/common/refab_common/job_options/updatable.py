@@ -10,18 +10,26 @@ UPDATABLE_FIELDS = (
     "functions",
     "device_type",
     "disk_bytes",
+    "exclusive",
     "require",
     "prefer",
     "tolerate",
     "attach",
     "spread",
+    "reservation",
+    "evictable",
     "time_limit",
     "estimate",
     "retries",
     "priority",
     "name",
+    "begin",
+    "start_by",
 )
 """Fields of `JobSpec`. The jobs of one array can differ in them, so read them with `Submission.spec_of`."""
+
+SHARED_FIELDS = ("name", "begin", "start_by")
+"""Those of the updatable fields that are the same for all the jobs of an array."""
 
 
 def why_not_updatable(option: str) -> str:

@@ -94,6 +94,8 @@ def outline_of_event(event: dict[str, Any]) -> dict[str, Any]:
     if "spec" in data:
         public = {field: value for field, value in data["spec"].items() if field in _PUBLIC_FIELDS}
         data["spec"] = public | {"command": [HIDDEN], "folder": f"/{HIDDEN}"}
+    if data.get("changes"):
+        data["changes"] = {field: value for field, value in data["changes"].items() if field in _PUBLIC_FIELDS}
     if "batches" in data:
         data["batches"] = list(map(_without_private, data["batches"]))
     if isinstance(data.get("attempt"), dict):  # The attempt of an image build names its reason and its files.

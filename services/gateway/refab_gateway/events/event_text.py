@@ -41,6 +41,9 @@ _TEMPLATES = {
     "upcoming-jobs-changed": "workflow {workflow} says which FPGA jobs it will ask for next",
     "node-job-requested": "workflow {workflow} asks for a node's job",
     "node-job-changed": "workflow {workflow} is told that it is {state}",
+    "job-updated": "{user} changed {changes} of job {job}",
+    "workflow-updated": "{user} changed {changes} in workflow {workflow}",
+    "time-limit-change-requested": "{node} is to apply the new time limit of job {job}",
     "job-finished": "job {job} {state}",
     "allocation-close-requested": "{allocation} gets no more jobs",
     "allocation-closed": "{allocation} has no process left",
@@ -78,6 +81,8 @@ def _name(key: str, value: Any) -> Any:
         return ", ".join(_name("allocation", one) for one in value[:3]) + more
     if not isinstance(value, dict):
         return "no image" if key == "image" and value is None else value
+    if key == "changes":
+        return ", ".join(value)
     if key == "region":
         return f"{value['node']}/{value['device']}/{value['index']}"
     return f"{value['id']} on {value['node']}" if key == "allocation" else value.get("name")

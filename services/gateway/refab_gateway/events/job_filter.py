@@ -163,7 +163,11 @@ class JobFilter:
     def _job_changed(self, kind: str, data: dict[str, Any]) -> bool:
         if not (indexes := self._named_in(data)):
             return False
-        if kind in _STARTS_A_WAIT:
+        if kind == "job-updated" and not self._waiting - indexes:  # The filter can follow only one shape.
+            self._shape = data["new_shape"]
+            self._functions = set(data["changes"].get("functions", self._functions))
+            self._set_waiting(self._waiting)
+        elif kind in _STARTS_A_WAIT:
             self._set_waiting(self._waiting | indexes)
         elif kind in _ENDS_A_WAIT:
             self._set_waiting(self._waiting - indexes)

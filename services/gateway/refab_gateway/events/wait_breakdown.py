@@ -115,6 +115,8 @@ class _Placements(Sink):
             for event in filter(self._filter.includes, events_in(message)):
                 if event["type"] in ("job-submitted", "job-image-read"):
                     self.keys.append(f"reason {event['data']['shape']}")
+                elif event["type"] == "job-updated":
+                    self.keys.append(f"reason {event['data']['new_shape']}")
                 elif event["type"] == "job-started":
                     self.started_tickets.add(event["data"]["ticket"])
                 elif event["type"] == "jobs-assigned":
@@ -208,6 +210,8 @@ class _WaitBreakdown(Sink):
     def _job_changed(self, kind: str, data: dict[str, Any], at: float) -> None:
         if kind in ("job-submitted", "job-image-read"):
             self._shape = data["shape"]
+        elif kind == "job-updated":
+            self._shape = data["new_shape"]
         elif kind == "job-requeued":
             self._requeued_at = at
             self._exited_at = self._exited_at or at

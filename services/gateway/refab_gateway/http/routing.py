@@ -41,19 +41,19 @@ class ApiRoute(APIRoute):
         role: LeastRole,
         media_types: tuple[str, ...] = (),
         takes_bytes: bool = False,
-        ignores_body: Callable[[Request], bool] = lambda request: False,
+        read_body: Callable[[Request], Awaitable[dict[str, Any]]] = read_json_object,
         authenticate: Callable[[Request], Awaitable[object]] | None = None,
         **options: Any,
     ) -> None:
         """`media_types` describes a reply that is not a model, and `takes_bytes` a body that the endpoint streams.
 
-        `ignores_body` picks out the requests whose optional body is not read, whatever it holds.
+        `read_body` reads the JSON object of the body, for a route that has to tolerate more than others do.
         `authenticate` checks a credential other than a user's token, before the body is read.
         """
         self.role = role
         self.media_types = media_types
         self.takes_bytes = takes_bytes
-        self._ignores_body = ignores_body
+        self._read_body = read_body
         self._authenticate = authenticate
         extra: dict[str, Any] = {"x-role": role}
         if takes_bytes:
@@ -104,7 +104,7 @@ class ApiRoute(APIRoute):
             if model and self.body_field:
                 is_empty = request.headers.get("content-length", "0") == "0"
                 is_left_out = is_empty and not self.body_field.field_info.is_required()
-                fields = {} if is_left_out or self._ignores_body(request) else await read_json_object(request)
+                fields = {} if is_left_out else await self._read_body(request)
                 check_keys(model, fields.keys())
                 request = _ParsedRequest(request, fields)
             elif model:

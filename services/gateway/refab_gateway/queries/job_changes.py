@@ -4,9 +4,11 @@ import asyncio
 
 from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.jobs import JobSpec, State
+from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.jobs.start_conditions import arrays_awaited_by_index
 from refab_common.contracts.requests.scheduler import (
     Changed,
+    ChangedWithWarnings,
     ChangeJob,
     FindRescuable,
     FindUnsuccessful,
@@ -103,15 +105,20 @@ async def _submit_dependent_job(backend: Backend, command: SubmitJob) -> Submitt
         await asyncio.sleep(0.02 * tries)
 
 
-async def rescue_jobs(backend: Backend, id: str) -> Changed:
+async def rescue_jobs(
+    backend: Backend, id: str, changes: SpecChanges | None = None, user: str | None = None
+) -> ChangedWithWarnings:
     """Queues the failed and cancelled jobs of a submission again. A large array is rescued a part at a time."""
     count = 0
     last_index = -1
+    warnings: list[str] = []
+    options = {"changes": changes, "user": user} if changes else {}
     while True:
         command = await backend.ask(FindRescuable(job=id, after=last_index))
         endings = await _endings(backend, command.after, command.ended)
-        rescued = await backend.ask(command.model_copy(update=endings))
+        rescued = await backend.ask(command.model_copy(update={**endings, **options}))
         count += rescued.jobs
+        warnings += rescued.warnings
         if rescued.is_stale:  # The submission changed between the two requests, so this part is looked up again.
             continue
         if command.last is None:
@@ -119,7 +126,7 @@ async def rescue_jobs(backend: Backend, id: str) -> Changed:
         last_index = command.last
     if not count:
         raise Refused(f"job {id} has nothing that failed or was cancelled; `refab release` lets a held job run")
-    return Changed(id=id, jobs=count)
+    return ChangedWithWarnings(id=id, jobs=count, warnings=tuple(dict.fromkeys(warnings)))
 
 
 async def _check_same_indexes(backend: Backend, spec: JobSpec) -> None:

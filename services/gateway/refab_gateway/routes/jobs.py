@@ -1,7 +1,7 @@
 """The routes that ask about jobs and change them."""
 
 from functools import partial
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from fastapi import Body, Query, Request, Response
 from pydantic import BeforeValidator, Field
@@ -14,7 +14,7 @@ from refab_common.contracts.requests.queue import ListQueue, QueuePage
 from refab_common.contracts.requests.scheduler import (
     AttemptPage,
     AwaitJobs,
-    Changed,
+    ChangedWithWarnings,
     ChangeJob,
     CompactJobPage,
     Explanation,
@@ -23,7 +23,7 @@ from refab_common.contracts.requests.scheduler import (
     ListJobs,
     Progress,
 )
-from refab_common.errors import NotFound
+from refab_common.errors import BadInput, NotFound
 from refab_gateway.auth.callers import Caller
 from refab_gateway.auth.privacy import visible_explanation, visible_jobs, visible_queue
 from refab_gateway.backend import Backend
@@ -31,7 +31,7 @@ from refab_gateway.events.export import EventQuery, send_events
 from refab_gateway.events.wait_breakdown import break_down_wait
 from refab_gateway.http.disconnects import ending_on_disconnect
 from refab_gateway.http.inputs import QueryTime, RouteInput, fields_of
-from refab_gateway.http.io import BYTES, JSON_LINES, StreamedResponse
+from refab_gateway.http.io import BYTES, JSON_LINES, StreamedResponse, read_json_object
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.queries import job_changes, jobs
 from refab_gateway.queries.attempts import MOST_ATTEMPTS, page_with_attempts, with_attempts
@@ -45,6 +45,7 @@ from refab_gateway.routes.parameters import (
     FromQuery,
     JobId,
 )
+from refab_gateway.routes.updates import ChangesInput
 
 group = RouteGroup("Jobs")
 
@@ -244,27 +245,43 @@ def _check_action(action: str) -> str:
 
 @fields_of(ChangeJob, without=("job", "action", "user"))
 class ChangeJobInput(RouteInput):
-    """The optional body of a change to a job."""
+    """The optional body of a change to a job. Only a rescue takes `changes`."""
+
+    changes: ChangesInput | None = None
 
 
-@group.post("/jobs/{id}/{action}", role="user", ignores_body=lambda request: request.path_params["action"] == "rescue")
+async def _read_change(request: Request) -> dict[str, Any]:
+    """A rescue once ignored its body, so programs may send it anything. Only its `changes` count."""
+    if request.path_params["action"] != "rescue":
+        return await read_json_object(request)
+    try:
+        return {"changes": (await read_json_object(request)).get("changes")}
+    except BadInput:
+        return {}
+
+
+@group.post("/jobs/{id}/{action}", role="user", read_body=_read_change)
 async def change(
     id: JobId,
     action: Annotated[JobAction, BeforeValidator(_check_action)],
     body: Annotated[ChangeJobInput, Body(default_factory=ChangeJobInput)],
     backend: CurrentBackend,
     caller: CurrentCaller,
-) -> Changed:
+) -> ChangedWithWarnings:
     """Cancel, hold, release or rescue a job.
 
     The action is `cancel`, `hold`, `release` or `rescue`, and only the job's owner or an operator may ask for it.
-    The body can be left out, and a rescue ignores it. A `key` makes a cancel, a hold or a release safe to send again.
+    The body can be left out. A `key` makes a cancel, a hold or a release safe to send again. A rescue reads only
+    `changes`, which gives the jobs that run again new options, as an update does.
     With `stop`, a hold also stops running jobs and holds them, which uses up no retry.
     """
     if action == "rescue":
         if not caller.is_operator:
             caller.check_may_rescue(await jobs.get_job(backend, id))
-        return await job_changes.rescue_jobs(backend, id)
+        return await job_changes.rescue_jobs(backend, id, body.changes, caller.name)
+    if body.changes is not None:
+        raise BadInput(f"a {action} takes no changes; send them to /jobs/{id}/update")
     if not caller.is_operator:
         caller.check_may_change(await jobs.get_job(backend, id))
-    return await job_changes.change_job(backend, ChangeJob(**dict(body), job=id, action=action, user=caller.name))
+    command = ChangeJob(**dict(body), job=id, action=action, user=caller.name)
+    return ChangedWithWarnings(**dict(await job_changes.change_job(backend, command)))

@@ -10,7 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import parse_job_id
-from refab_common.contracts.requests.scheduler import Changed, Reserved, ReserveId
+from refab_common.contracts.requests.scheduler import Changed, ChangedWithWarnings, Reserved, ReserveId
 from refab_common.contracts.workflows import (
     AddNodes,
     GetGraph,
@@ -33,8 +33,10 @@ from refab_gateway.filestore.environments import load_environment, store_environ
 from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.images.choice import check_image_path, with_image
+from refab_gateway.queries.job_updates import rescue_workflow
 from refab_gateway.queries.jobs import get_job
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, FromQuery, RequestedNamespace
+from refab_gateway.routes.updates import ChangesInput
 
 group = RouteGroup("Workflows")
 
@@ -129,23 +131,31 @@ async def graph(id: str, query: FromQuery[GetGraphInput], backend: CurrentBacken
     return visible_graph(caller, page.workflow or await _get_workflow(backend, id), page)
 
 
-@fields_of(RescueWorkflow, without=("id", "namespaces"))
+@fields_of(RescueWorkflow, without=("id", "namespaces", "user"))
 class RescueWorkflowInput(RouteInput):
     """A `draft` replaces the workflow's graph. Nodes that have succeeded are recognised by their names."""
 
     draft: DraftName | None = None
+    changes: ChangesInput | None = None
 
 
 @group.post("/workflows/{id}/rescue", role="user")
-async def rescue(id: str, body: RescueWorkflowInput, backend: CurrentBackend, caller: CurrentCaller) -> Changed:
-    """Run the nodes of a workflow that failed or never ran."""
+async def rescue(
+    id: str, body: RescueWorkflowInput, backend: CurrentBackend, caller: CurrentCaller
+) -> ChangedWithWarnings:
+    """Run the nodes of a workflow that failed or never ran.
+
+    `changes` gives their jobs new options, as an update does.
+    """
     fields = dict(body)
     fields["draft"] = body.draft and _draft_key(caller, body.draft)
     namespaces = None if caller.is_operator else caller.user.namespaces
-    command = RescueWorkflow(**fields, id=_workflow_id(id), namespaces=namespaces)
+    command = RescueWorkflow(
+        **fields, id=_workflow_id(id), namespaces=namespaces, user=caller.name if body.changes else None
+    )
     if not caller.is_operator:
         caller.check_may_rescue(await get_job(backend, command.id))
-    return await backend.ask(command)
+    return await rescue_workflow(backend, command)
 
 
 async def _prepare_node(backend: Backend, caller: Caller, node: Node, environment: str | None) -> Node:

@@ -46,6 +46,7 @@ from refab_scheduler.domain.reservations.commands import ReservationCommands
 from refab_scheduler.domain.reservations.evictions import ReservationEvictions
 from refab_scheduler.domain.reservations.lifecycle import ReservationLifecycle
 from refab_scheduler.domain.settings import SchedulerSettings
+from refab_scheduler.domain.updates.commands import JobUpdates
 
 UNUSABLE_REGION_SECONDS = 1.0
 """How long a shape avoids a whole region that its worker refused, so that the job is not sent straight back.
@@ -83,7 +84,7 @@ class SchedulerCore(Core):
         self._reserved_ids = ReservedIds(self, self.store)
         self._workflows = WorkflowJobs(self, self.store)
         self._image_builds = ImageBuildJobs(self, self.store)
-        self.rescues = Rescues(self, self.store)
+        self.rescues = Rescues(self, self.store, self.plugins)
         self._outcomes = AttemptOutcomes(self, self.store, self.allocations, self._runtimes, settings)
         self._actions = JobActions(self.store, self.allocations, self._outcomes)
         self.advance_reservations = AdvanceReservations(self, self.queues)
@@ -93,6 +94,9 @@ class SchedulerCore(Core):
         self._job_commands = JobCommands(self, *of_jobs, self.namespaces, self.plugins)
         self.add_handlers_of(self._job_commands)
         self.add_handlers_of(FilterCommands(self, self.store, self.allocations, self._keys, self._actions))
+        for_updates = (self.store, self.allocations, self._keys, self._workflows, self.namespaces, self.plugins)
+        self._updates = JobUpdates(self, *for_updates)
+        self.add_handlers_of(self._updates)
 
     def _add_reservation_parts(self) -> None:
         table = self.advance_reservations
@@ -122,6 +126,7 @@ class SchedulerCore(Core):
             self._nodes.update(node)
         allocations.reindex(self._nodes, self.advance_reservations)
         self._job_commands.reindex(self._dependencies, self._nodes)
+        self._updates.reindex(self._dependencies.start_times)
         demand = DemandReporter(self, queues, self._nodes, cycles, catalogue, plugins)
         self._pass = SchedulingPass(self, queues, allocations, order, cycles, demand, catalogue, pending, plugins)
         self._dispatcher = Dispatcher(self, store, allocations, order, catalogue, pending, settings)
@@ -251,10 +256,10 @@ class SchedulerCore(Core):
     @handles
     def node_job_requested(self, event: workflows.NodeJobRequested) -> None:
         """Submits the job of one step of a workflow. Such a step is called a node."""
-        same = {name: getattr(event, name) for name in ("spec", "environment", "owner", "unix_user", "namespace", "id")}
+        same = {name: getattr(event, name) for name in ("environment", "owner", "unix_user", "namespace", "id")}
         try:
             submitted = self._job_commands.submit(
-                requests.SubmitJob(**same, key=f"node {event.workflow} {event.ticket}")
+                requests.SubmitJob(**same, spec=event.changed_spec(), key=f"node {event.workflow} {event.ticket}")
             )
         except RefabError as refusal:
             self._workflows.refuse(event, Reason(code="refused", message=str(refusal)))
@@ -281,6 +286,7 @@ class SchedulerCore(Core):
     def _update_node(self, node: Node) -> None:
         node = self._recovery.withhold_until_reported(node)
         was_stopped = node.name in self._nodes.row and self._nodes[node.name].node.state == "stopped"
+        self.allocations.note_features(node)
         suits_other_jobs = self._nodes.update(self._node_records.put(node.name, node))
         self._reservation_lifecycle.review_soon()
         self._pending.freed_nodes.add(node.name)

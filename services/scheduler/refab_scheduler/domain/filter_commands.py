@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from refab_common.contracts import events
 from refab_common.contracts.requests.job_filters import ChangedPart, ChangeMatchingJobs
-from refab_common.contracts.worker_features import check_feature
 from refab_common.core import Core, handles
 from refab_common.errors import BadInput
 from refab_scheduler.domain.allocations.table import AllocationTable, address
@@ -48,7 +47,7 @@ class FilterCommands:
         records = (job for selected in selection.jobs for job in self._store.records_among(*selected))
         running = [job for job in records if job.state == "running" and not job.suspension]
         for job in running:
-            check_feature(self._allocations.nodes[self._allocations.of(job).resources.node].node, "signals")
+            self._allocations.check_feature(job, "signals")
         for job in running:
             self._core.emit(
                 events.JobSignalRequested(

@@ -13,7 +13,7 @@ from math import inf
 from pathlib import PurePath
 from typing import Any, NoReturn
 
-from refab.plugins import Cluster, Plugin, PluginOptions, Scheduler, Submission, Waiting
+from refab.plugins import Cluster, Extension, Plugin, PluginOptions, Scheduler, Submission, Waiting
 from refab.plugins.values import Rejection
 from refab_common.contracts import events
 from refab_common.contracts.policy import Point, Policy
@@ -148,6 +148,18 @@ class Plugins:
             if answer:
                 warnings.append(answer)
         return tuple(warnings)
+
+    def extend(self, extension: Extension) -> list[Rejection]:
+        """Returns the plugins' objections to longer time limits. A plugin that fails objects too."""
+        objections = []
+        for entry in self.at["extend"]:
+            try:
+                answer = expect(entry.plugin.extend(extension), Rejection)
+            except FAULTS as error:
+                answer = Rejection(self.report_fault(entry, "extend", error).message)
+            if answer:
+                objections.append(answer)
+        return objections
 
     def rank(self, waiting: Waiting, report: bool = True) -> tuple[float, ...]:
         """Joins the values of the `order` plugins into one rank. A plugin that fails puts the job last."""

@@ -55,7 +55,7 @@ class JobCommands:
             check_size("the job's description", json_bytes(request.spec), MAX_SPEC_BYTES, "shorten its longest options")
             self._namespaces.check(request.namespace)
             self._dependencies.check(request.spec, request.ended, request.unsuccessful)
-            self._dependencies.start_times.check(request.spec)
+            self._dependencies.start_times.check(request.spec.start_by)
             if request.id:
                 self._reserved_ids.check(request.id, request.owner)
             shape = Shape.of(request.spec, request.owner, request.namespace)
@@ -101,9 +101,12 @@ class JobCommands:
         if request.only_shortens:
             self._rescues.shorten_records(request)
             return requests.Rescued(jobs=0, is_stale=True)
+        self._nodes.refresh()
+        self._dependencies.start_times.check(request.changes.values.get("start_by") if request.changes else None)
+        warnings = self._rescues.check(submission, request)
         if count := self._rescues.apply(submission, request):
             self._dependencies.add_waiter(submission, request.ended, request.unsuccessful)
-        return requests.Rescued(jobs=count)
+        return requests.Rescued(jobs=count, warnings=warnings)
 
     @handles
     def change_job(self, request: requests.ChangeJob) -> requests.Changed:

@@ -172,6 +172,8 @@ class UnbookedRoom(ReservationFilter):
         if not shape.reservation:
             return self._explain_others(shape, list(self._restricted_hosts(shape, among)))
         # The code lets the accelerator's reason take this one's place, when an image is being loaded for the job.
-        code = "function-busy" if shape.functions else "regions-busy" if shape.wants_whole_region else "reservation-busy"
+        code = (
+            "function-busy" if shape.functions else "regions-busy" if shape.wants_whole_region else "reservation-busy"
+        )
         message = f"its reservation {shape.reservation} has too little free for it"
         return Rejection(message, "it starts when running jobs end", code=code)

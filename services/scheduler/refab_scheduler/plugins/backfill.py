@@ -6,6 +6,7 @@ node, and `among` marks the nodes that earlier filters have left. A *blocked* jo
 freed.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby, islice
 from operator import attrgetter
@@ -19,6 +20,7 @@ from refab.plugins import (
     Change,
     Column,
     Cycle,
+    Extension,
     Host,
     Mask,
     NodeInfo,
@@ -67,6 +69,8 @@ class Reservation:
     review_at: float = 0
     planned_for: tuple[int, float] = (-1, 0)
     """The cluster's version and the time for which it was planned."""
+    shape: Shape | None = None
+    """The shape for which it was planned."""
     start: float = 0
     is_reliable: bool = True
     """Whether `start` is reliable: each job that must end first has a time limit, or an estimate that it has kept."""
@@ -127,6 +131,27 @@ class Backfill(Plugin):
             if not node.fits(cycle.shape)
         ]
 
+    def extend(self, extension: Extension) -> Rejection | None:
+        """Plans each reservation on the extended jobs' nodes again, and objects if it would then start later."""
+        new_ends = {one.placed.number: one.ends_at for one in extension.jobs}
+        jobs_by_row = {self.cluster.host(one.placed.allocation.node).row: one for one in extension.jobs}
+        priority = min(one.placed.shape.priority for one in extension.jobs)
+        for reserved in self._plan_all(None, priority, keep=False):
+            rows = [row for row in reserved.nodes_after_start if row in jobs_by_row]
+            if not (rows and reserved.shape) or int(reserved.job.partition(".")[0]) in extension.submissions:
+                continue
+            delayed = Reservation(reserved.job, reserved.made_at, reserved.last_number)
+            self._plan(delayed, reserved.shape, list(reserved.nodes_after_start), new_ends)
+            if delayed.start > reserved.start:
+                job, placed, _ = jobs_by_row[rows[0]]
+                longest = format_duration(max(1, int(reserved.start - placed.since)))
+                return Rejection(
+                    f"a longer limit for job {job} would delay job {reserved.job}, for which "
+                    f"{placed.allocation.node} is reserved",
+                    f"a limit of up to {longest} would not, and an operator may give more",
+                )
+        return None
+
     def _ends_before(self, cycle: Cycle, reservation: Reservation) -> bool:
         """Whether a job of the shape would end before the reserved job can start.
 
@@ -145,17 +170,21 @@ class Backfill(Plugin):
 
     def _reservations_ahead(self, cycle: Cycle) -> list[Reservation]:
         """The reservations of the blocked jobs that come before the shape. No two of them share a node."""
+        return self._plan_all(cycle.shape, cycle.shape.priority, keep=not cycle.explaining)
+
+    def _plan_all(self, ahead_of: Shape | None, priority: int, keep: bool) -> list[Reservation]:
+        """The reservations that bind a job of this priority. With a shape, only those of the jobs ahead of it."""
         found: list[Reservation] = []
         taken: list[int] = []
         tries = 2 * self.options.reservations
-        for blocked in islice(self.cluster.crowded_ahead_of(cycle.shape), CANDIDATE_JOBS):
-            if not blocked.due and blocked.shape.priority <= cycle.shape.priority:
+        for blocked in islice(self.cluster.crowded_ahead_of(ahead_of), CANDIDATE_JOBS):
+            if not blocked.due and blocked.shape.priority <= priority:
                 break
             # A job that wants one function instance needs no reservation: the first in line gets the next free one.
             wants_one = blocked.code == "function-busy" and sum(blocked.shape.functions.values()) == 1
             if wants_one and not blocked.shape.gang:
                 continue
-            if reservation := self._reserve(blocked, taken, keep=not cycle.explaining):
+            if reservation := self._reserve(blocked, taken, keep):
                 found.append(reservation)
                 taken += reservation.nodes_after_start
             tries -= 1
@@ -183,7 +212,7 @@ class Backfill(Plugin):
                 rows = [rows[at] for at in np.argsort(used, kind="stable")[:enough].tolist()]
             review_at = now + max(FIRST_REVIEW_SECONDS, now - before.made_at)
         reservation = Reservation(blocked.job, before.made_at, before.last_number, review_at, (cluster.version, now))
-        self._plan(reservation, blocked.shape, rows)
+        self._plan(reservation, blocked.shape, rows, {})
         if keep:
             if not self._reservations.pop(blocked.job, None):
                 self.state[blocked.job] = [before.made_at, before.last_number]
@@ -192,18 +221,23 @@ class Backfill(Plugin):
                 del self.state[self._reservations.pop(next(iter(self._reservations))).job]
         return reservation if reservation.nodes_after_start else None
 
-    def _plan(self, reservation: Reservation, shape: Shape, rows: list[int]) -> None:
+    def _plan(self, reservation: Reservation, shape: Shape, rows: list[int], new_ends: Mapping[int, float]) -> None:
         """Plans the reservation by ending jobs on copies of the nodes, in the expected order, until the shape fits.
 
-        Such a copy is called a *draft*. `carve` picks the resources for one job on it.
+        Such a copy is called a *draft*. `carve` picks the resources for one job on it. `new_ends` replaces the expected
+        ends of some allocations, by their numbers.
         """
+        reservation.shape = shape
         hosts = self.cluster.hosts
         wanted = shape.gang or 1
         now = self.cluster.now
         drafts = {row: self.cluster.draft_for(hosts[row], shape) for row in rows}
         room = {row: draft.room(shape) for row, draft in drafts.items()}
         placed = ((row, one) for row in rows for one in self.cluster.placed(hosts[row]))
-        expected_ends = sorted((self._expected_end(reservation, now, *pair) for pair in placed), key=END_ORDER)
+        expected_ends = [self._expected_end(reservation, now, *pair) for pair in placed]
+        if new_ends:
+            expected_ends = [one._replace(at=new_ends.get(one.placed.number, one.at)) for one in expected_ends]
+        expected_ends.sort(key=END_ORDER)
         ended: list[ExpectedEnd] = []
         total = sum(room.values())
         for _, together in groupby(expected_ends, END_ORDER):

@@ -5,10 +5,10 @@ and its ticket. To *adopt* a runner is to reconnect to it after the worker has r
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 from refab_common.contracts import events
-from refab_common.contracts.base import Duration, Event, Message, Model, WorkerEvent
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, Duration, Event, Message, Model, WorkerEvent
 from refab_common.contracts.jobs import Run
 from refab_common.contracts.pools import WorkerDrainRequested
 from refab_common.contracts.resources import Allocation, Node
@@ -76,6 +76,8 @@ class WorkerAllocation:
     """Whether the scheduler has asked for the allocation to be closed."""
     cut_short: bool = False
     """Whether one of its jobs, or a job's command, has ended with an outcome in `CUT_SHORT`."""
+    time_limits: Annotated[dict[int, float | None], LEFT_OUT_IF_EMPTY] = field(default_factory=dict)
+    """The time limits that were changed after their jobs were assigned, by ticket."""
 
 
 class WorkerCore(Core):
@@ -180,6 +182,8 @@ class WorkerCore(Core):
                     self._do(effects.Recall(runner, [ticket], stop=True, grace=job.grace, warning=warning))
                 if job.resumed:
                     self._do(effects.Resume(runner, ticket, job.suspended[-1]))
+            for ticket, time_limit in record.time_limits.items():
+                self._do(effects.ChangeTimeLimit(runner, ticket, time_limit))
             if record.closing:
                 self._do(effects.StopRunner(runner))
         for staged in self._staged.values():
@@ -285,6 +289,12 @@ class WorkerCore(Core):
             if (job := jobs.get(event.ticket)) and job.suspended:
                 jobs[event.ticket] = job._replace(resumed=True)
                 self._do(effects.Resume(runner, event.ticket, job.suspended[-1]))
+
+    @handles
+    def time_limit_change_requested(self, event: events.TimeLimitChangeRequested) -> None:
+        if self._is_for_this_worker(event) and (runner := self._runner_of.get(event.allocation)):
+            self._edit_record(runner).time_limits[event.ticket] = event.time_limit
+            self._do(effects.ChangeTimeLimit(runner, event.ticket, event.time_limit))
 
     @handles
     def close_requested(self, event: events.AllocationCloseRequested) -> None:
@@ -452,4 +462,5 @@ def _work_of(record: WorkerAllocation) -> events.Work:
         runs=tuple(Run(ticket=ticket, job=job.job, attempt=job.attempt) for ticket, job in jobs if not job.stop),
         started=tuple(ticket for ticket, job in jobs if job.started),
         suspended={ticket: job.suspended[-1] for ticket, job in jobs if job.suspended and not job.resumed},
+        time_limits=record.time_limits,
     )

@@ -66,6 +66,15 @@ class Resume:
 
 
 @dataclass(slots=True)
+class ChangeTimeLimit:
+    """Give an attempt another time limit, whether it is running or has yet to start. None is no limit."""
+
+    runner: str
+    ticket: int
+    time_limit: float | None
+
+
+@dataclass(slots=True)
 class StopRunner:
     """Interrupt the running job, drop the queued ones, and report that the runner has ended."""
 

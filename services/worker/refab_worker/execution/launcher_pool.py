@@ -146,6 +146,10 @@ class LauncherPool:
         if (runner := self._runners.get(effect.runner)) and not runner.ended:
             runner.connection.order("resume", effect.ticket, effect.resource)
 
+    def change_time_limit(self, effect: effects.ChangeTimeLimit) -> None:
+        if (runner := self._runners.get(effect.runner)) and not runner.ended:
+            runner.connection.order("time_limit", effect.ticket, effect.time_limit)
+
     def stop_runner(self, effect: effects.StopRunner) -> None:
         if not (runner := self._runners.get(effect.runner)):
             self._context.report(LauncherReported(shift=effect.runner, ended=True))

@@ -14,6 +14,7 @@ the launchers of an older release, so neither format may change.
 | recall TICKETS STOP GRACE [WARNING] | Return those that have not started. With STOP, also stop the running one. |
 | signal TICKET NAME TARGET | Send a signal to the job's main process, to its other processes, or to all. |
 | resume TICKET RESOURCE | Continue a job that was suspended for overusing the resource. |
+| time_limit TICKET SECONDS | Give the job another time limit, which counts from its start. Null is no limit. |
 | type TICKET OFFSET HEX SIZE | Type keys into the job's terminal, and resize it. Keys are never stored. |
 | pace SECONDS UNTIL | Until that time, leave at least so many seconds between usage samples. |
 | end | Interrupt the running job, drop the queue, and become idle. |

@@ -160,6 +160,11 @@ class Attempt:
     def _is_warned_of_limit(self) -> bool:
         return self._warned_at >= self._warning_at
 
+    def change_time_limit(self, seconds: float | None) -> None:
+        """The new limit counts from the job's start. It comes too late for a job that is already ending."""
+        if self._status is None and self.outcome == "exited":
+            self._time_limit_at = self.began + (seconds or NEVER)
+
     @property
     def deadline(self) -> float:
         warning_at = NEVER if self._is_warned_of_limit else self._warning_at

@@ -55,6 +55,8 @@ class Launcher:
         self._queue: deque[tuple[int, str, int, Program]] = deque()
         self._seen: set[int] = set()
         """The tickets that have been queued or returned. None of them is ever queued again."""
+        self._time_limits: dict[int, float | None] = {}
+        """The time limits that were changed before their jobs started, by ticket."""
         self._has_reported_low_work = False
         self._attempt: Attempt | None = None
         self._last_program: Program | None = None
@@ -158,6 +160,8 @@ class Launcher:
             program.reuse_variables_of(self._last_program)
         self._last_program = program
         attempt = Attempt(ticket, job, number, program, self._spool, self._grace, self._cgroups.gauge)
+        if ticket in self._time_limits:
+            attempt.change_time_limit(self._time_limits.pop(ticket))
         at = time.time()
         try:
             pid = attempt.start(self._variables, self._null, self._sockets)
@@ -261,6 +265,7 @@ class Launcher:
         self._spool = spool
         self._variables = variables
         self._seen = set()
+        self._time_limits = {}
         self._sockets = DeviceSockets(sockets)
 
     def _order_run(self, description: dict[str, object], jobs: list[tuple[int, str, int]]) -> None:
@@ -288,6 +293,12 @@ class Launcher:
     def _order_resume(self, ticket: int, resource: str) -> None:
         if self._attempt and self._attempt.ticket == ticket and self._attempt.limits.suspended == resource:
             self._attempt.resume()
+
+    def _order_time_limit(self, ticket: int, seconds: float | None) -> None:
+        if self._attempt and self._attempt.ticket == ticket:
+            self._attempt.change_time_limit(seconds)
+        else:  # The job may arrive later, once its files are staged.
+            self._time_limits[ticket] = seconds
 
     def _order_pace(self, seconds: float, until: float) -> None:
         self._pace, self._pace_until = seconds, until

@@ -13,18 +13,21 @@ from pydantic import Field
 from refab_common.contracts.base import Done, Duration, Model, Notice, Reason
 from refab_common.contracts.jobs import parse_job_id
 from refab_common.contracts.requests.scheduler import Changed
+from refab_common.contracts.requests.updates import WorkflowJobsToUpdate
 from refab_common.contracts.restoring import Restoration
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.workflows import (
     AddNodes,
     ChangeWorkflow,
     NodeJobChanged,
+    PreviewWorkflowUpdate,
     RescueWorkflow,
     Rules,
     StartWorkflow,
     Task,
     UpcomingJobs,
     UpcomingJobsChanged,
+    UpdateWorkflow,
     WorkflowChanged,
 )
 from refab_common.core import Core, Records, Restored, Snapshot, Tick, handles
@@ -34,9 +37,11 @@ from refab_workflow.domain.graph import JOB_STAGES, UNSTARTED, Vertex, WorkflowG
 from refab_workflow.domain.plans import PlanStore
 from refab_workflow.domain.records import Workflow
 from refab_workflow.domain.runner import NO_EXIT_CODE, WorkflowRunner
+from refab_workflow.domain.updates import job_of, preview_rescue, preview_update, with_jobs_under_way
 from refab_workflow.domain.views import WorkflowViews
 
 MOST_WARNINGS = 50
+REMEMBERED_UPDATES = 16
 SUCCEEDED_NODES = 2000
 """The core keeps the latest succeeded workflows, up to this many nodes in all. Older ones go to the archive."""
 
@@ -211,10 +216,7 @@ class WorkflowCore(Core):
         runner = self._runner_of(command.id)
         graph, workflow = runner.graph, runner.workflow
         if command.key != workflow.rescue_key:
-            if graph.root.has_succeeded:
-                raise Refused(f"workflow {workflow.id} has succeeded, so there is nothing to rescue")
-            if not graph.root.has_ended:
-                raise Refused(f"workflow {workflow.id} has not ended; wait for that, or `refab cancel {workflow.id}`")
+            _check_rescuable(graph)
             if command.draft:
                 links = self._plans.checked(command.draft, command.nodes)
                 self._plans.replace(graph, graph.root, command.draft, links, command.rules)
@@ -226,6 +228,8 @@ class WorkflowCore(Core):
             workflow.rescues += 1
             workflow.is_restored = False
             self._remove_from_finished(workflow.id)
+            if command.changes:
+                runner.update(graph.root, command.changes, command.user or workflow.owner)
             runner.start()
             self._dirty[workflow.id] = runner
         return Changed(id=workflow.id, jobs=_unfinished_nodes(graph))
@@ -259,6 +263,37 @@ class WorkflowCore(Core):
             runner.release()
         self._dirty[workflow.id] = runner
         return Changed(id=workflow.id, jobs=left)
+
+    def preview_update(self, query: PreviewWorkflowUpdate) -> WorkflowJobsToUpdate:
+        """Answers the query, and changes nothing."""
+        graph = self._runner_of(query.id).graph
+        if not query.for_rescue:
+            return preview_update(graph, self._vertex_to_update(query.id), query.changes)
+        if query.key == graph.workflow.rescue_key:  # The client has repeated a rescue that was accepted.
+            return WorkflowJobsToUpdate(owner=graph.workflow.owner)
+        _check_rescuable(graph)
+        corrected = self._plans.checked(query.draft, query.nodes) if query.draft else None
+        return preview_rescue(graph, query.changes, corrected)
+
+    def _vertex_to_update(self, id: str) -> Vertex:
+        graph, vertex = WorkflowViews(self.graphs, self.now).find(id)
+        if graph.root.has_ended:
+            raise Refused(f"workflow {graph.workflow.id} has already ended; `refab rescue` takes the same options")
+        return vertex
+
+    @handles
+    def update(self, command: UpdateWorkflow) -> Done:
+        runner = self._runner_of(command.id)
+        workflow = runner.workflow
+        if command.key not in workflow.update_keys:
+            vertex = WorkflowViews(self.graphs, self.now).find(command.id)[1]
+            if command.key:
+                workflow.update_keys = [*workflow.update_keys, command.key][-REMEMBERED_UPDATES:]
+            updated = set(command.updated_jobs)
+            late = tuple(one.ticket for one in with_jobs_under_way(vertex) if job_of(one) not in updated)
+            runner.update(vertex, command.changes, command.user, late)
+            self._dirty[workflow.id] = runner
+        return Done()
 
     # From the scheduler, and from this process
 
@@ -304,6 +339,14 @@ class WorkflowCore(Core):
             return
         runner.save()
         runner.open(vertex)
+
+
+def _check_rescuable(graph: WorkflowGraph) -> None:
+    id = graph.workflow.id
+    if graph.root.has_succeeded:
+        raise Refused(f"workflow {id} has succeeded, so there is nothing to rescue")
+    if not graph.root.has_ended:
+        raise Refused(f"workflow {id} has not ended; wait for that, or `refab cancel {id}`")
 
 
 def _check_namespaces(graph: WorkflowGraph, allowed: tuple[str, ...]) -> None:

@@ -12,6 +12,7 @@ import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
+from refab_common.contracts.jobs.changes import NO_CHANGES, SpecChanges
 from refab_common.contracts.workflows import Limit, Link, Work
 from refab_workflow.domain.records import Plan, Progress, Workflow
 
@@ -165,6 +166,14 @@ class WorkflowGraph:
             vertex.parents, vertex.children, vertex.members = [], [], []
             vertex.throttles = ()
             vertex.failed_ancestor = None
+
+    def changes_of(self, vertex: Vertex) -> SpecChanges:
+        """What updates have changed in the vertex's job."""
+        changes = NO_CHANGES
+        for one in (vertex, *vertex.enclosing_groups()) if self.workflow.updates else ():
+            if outer := self.workflow.updates.get(one.number):
+                changes = outer | changes if changes else outer
+        return changes
 
     def job_batch_keys(self, vertex: Vertex) -> list[str]:
         return [self.job_batch_key(vertex, batch) for batch in range(vertex.progress.job_batches)]

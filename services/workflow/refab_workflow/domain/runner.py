@@ -8,9 +8,10 @@ names one step of one vertex. A link with an `item` is one job of an HTCondor su
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from refab_common.contracts.base import Reason
+from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.workflows import (
     NodeFile,
     NodeJobChanged,
@@ -22,6 +23,7 @@ from refab_common.contracts.workflows import (
     WorkflowFinished,
     WorkflowNodeFinished,
     WorkflowStarted,
+    WorkflowUpdated,
 )
 from refab_common.core import Core, Records
 from refab_common.units import plural
@@ -29,6 +31,7 @@ from refab_workflow.domain.graph import JOB_STAGES, UNSTARTED, Vertex, WorkflowG
 from refab_workflow.domain.plans import PlanStore
 from refab_workflow.domain.records import Progress, Workflow
 from refab_workflow.domain.upcoming import UpcomingJobFinder
+from refab_workflow.domain.updates import store_update
 
 Ending = Literal["succeeded", "failed", "cancelled"]
 
@@ -89,6 +92,15 @@ class WorkflowRunner:
             return ()
         self._upcoming = self._upcoming or UpcomingJobFinder(graph)
         return self._upcoming.jobs()
+
+    def update(self, vertex: Vertex, changes: SpecChanges, user: str, late_tickets: tuple[str, ...] = ()) -> None:
+        """Changes the jobs that the vertex and its members submit from now on."""
+        store_update(self.graph, vertex, changes)
+        self.save()
+        self._upcoming = None  # It has cached the shapes of the next jobs.
+        node = None if vertex is self.graph.root else vertex.name
+        about: dict[str, Any] = {"workflow": self.workflow.id, "node": node, "user": user, "late_tickets": late_tickets}
+        self._core.emit(WorkflowUpdated(**about, changes=changes))
 
     def resume(self) -> None:
         """Rebuilds the counts and the ready queue after the records have been loaded."""
@@ -162,6 +174,7 @@ class WorkflowRunner:
             unix_user=workflow.unix_user,
             namespace=task.namespace or workflow.namespace,
             id=id,
+            changes=(self.graph.changes_of(vertex) or None) if stage == "job" else None,
         )
         self._core.emit(request)
 

@@ -108,9 +108,10 @@ class UpcomingJobFinder:
         task = vertex.work().job
         if not task or task.spec.hold or task.spec.begin or task.spec.singleton:  # It may not start for a long time.
             return None
-        if not (task.spec.functions or (task.spec.image and not task.spec.image.owner)):
-            return None
         spec = task.spec.model_copy(update={"priority": vertex.job_priority(task.spec.priority)})
+        spec = self._graph.changes_of(vertex).applied_to(spec)
+        if not (spec.functions or (spec.image and not spec.image.owner)):
+            return None
         return Shape.of(spec, self._graph.workflow.owner, task.namespace or self._graph.workflow.namespace)
 
 

@@ -245,7 +245,7 @@ class WorkflowViews:
             exit_code=None,
             peak_memory_bytes=None,
             attempts=(),
-            spec=work.job.spec if work.job else stand_in,
+            spec=graph.changes_of(vertex).applied_to(work.job.spec) if work.job else stand_in,
             counts=self.counts(graph, vertex) if vertex.members else None,
             workflow=workflow.id,
         )

@@ -4,6 +4,7 @@ from typing import Annotated
 
 from refab_common.contracts.base import LEFT_OUT_IF_NONE, Event, Model, Reason, Time, WorkerEvent
 from refab_common.contracts.jobs import JobSpec, Program, Run, Shape, State, Stream
+from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.jobs.signals import SignalTarget
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Allocation, Image, RegionId
@@ -139,6 +140,15 @@ class JobResumeRequested(WorkerEvent, wire_type="job-resume-requested"):
     ticket: int
 
 
+class TimeLimitChangeRequested(WorkerEvent, wire_type="time-limit-change-requested"):
+    """The worker is to give an attempt another time limit, which counts from the attempt's start. Null is no limit."""
+
+    job: str
+    allocation: str
+    ticket: int
+    time_limit: float | None
+
+
 class AllocationCloseRequested(WorkerEvent, wire_type="allocation-close-requested"):
     """The allocation gets no more jobs, and the worker is to end any that it still has."""
 
@@ -188,6 +198,19 @@ class JobReleased(Event, wire_type="job-released"):
 
     job: str
     indexes: str | None = None
+
+
+class JobUpdated(Event, wire_type="job-updated"):
+    """A user has changed a job's options. If `job` is an array, `indexes` says which of its jobs."""
+
+    job: str
+    indexes: str | None = None
+    changes: SpecChanges
+    user: Annotated[str, Sensitive.USER]
+    new_shape: str
+    """The id of the shape with which the job waits from now on."""
+    after_recall: bool = False
+    """The job is on a worker, and gets the changes only when it has left that worker."""
 
 
 class JobFinished(Event, wire_type="job-finished"):

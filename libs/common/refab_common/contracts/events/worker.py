@@ -9,7 +9,9 @@ attempt by its job, its number and its ticket.
 
 from typing import Annotated, Any
 
-from refab_common.contracts.base import Event, Model, Time
+from pydantic import Field
+
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, Event, Model, Time
 from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import Outcome, Run
 from refab_common.contracts.resources import Allocation, Image, Node, RegionId
@@ -32,6 +34,8 @@ class Work(Model):
     """The tickets of the attempts that have started."""
     suspended: dict[int, Resource]
     """For each attempt that is suspended, by ticket, the resource of which it used more than it asked for."""
+    time_limits: Annotated[dict[int, float | None], LEFT_OUT_IF_EMPTY] = Field(default_factory=dict)
+    """The time limits that were changed after the attempts were assigned, by ticket."""
 
 
 class WorkReported(Event, wire_type="work-reported"):

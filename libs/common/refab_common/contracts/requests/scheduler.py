@@ -5,8 +5,21 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from refab_common.contracts.base import LEFT_OUT_IF_FALSE, Command, Digest, Done, Model, Name, Query, Reason, Time
+from refab_common.contracts.base import (
+    LEFT_OUT_IF_EMPTY,
+    LEFT_OUT_IF_FALSE,
+    LEFT_OUT_IF_NONE,
+    Command,
+    Digest,
+    Done,
+    Model,
+    Name,
+    Query,
+    Reason,
+    Time,
+)
 from refab_common.contracts.jobs import Attempt, Job, JobSpec, State, split_states
+from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.jobs.failures import FailureGroup
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.sensitive import Sensitive
@@ -82,6 +95,7 @@ class Rescued(Model):
     jobs: int
     is_stale: bool = False
     """The submission has changed since the command was made. Send `FindRescuable` again."""
+    warnings: Annotated[tuple[str, ...], LEFT_OUT_IF_EMPTY] = ()
 
 
 class RescueJobs(Command[Rescued], wire_type="rescue-jobs"):
@@ -111,6 +125,9 @@ class RescueJobs(Command[Rescued], wire_type="rescue-jobs"):
     """A gang's records must all fit in one command. If they do not, commands of this kind first move the members'
     attempts out of those records. They run nothing again, and their reply is `is_stale`.
     """
+    changes: Annotated[SpecChanges | None, LEFT_OUT_IF_NONE] = None
+    """New options for the jobs that run again. The sender adds this and `user`."""
+    user: Annotated[str | None, Sensitive.USER, LEFT_OUT_IF_NONE] = None
 
 
 class FindRescuable(Query[RescueJobs], wire_type="find-rescuable"):
@@ -139,6 +156,12 @@ class Changed(Model):
 
     id: str
     jobs: int
+
+
+class ChangedWithWarnings(Changed):
+    """The reply to a rescue, with the admission plugins' warnings about its new options."""
+
+    warnings: Annotated[tuple[str, ...], LEFT_OUT_IF_EMPTY] = ()
 
 
 class ChangeJob(Command[Changed], wire_type="change-job"):

@@ -1,6 +1,6 @@
 """The scheduler's request that changes the options of jobs after their submission, with its reply."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -59,6 +59,7 @@ class UpdateJobs(Command[Updated], wire_type="update-jobs"):
     """Changes the options of a job, an array or a workflow's jobs. If it is refused, no job has changed."""
 
     service = "scheduler"
+    action: ClassVar[str] = "update"
     job: str
     changes: SpecChanges
     user: Annotated[str, Sensitive.USER]

@@ -7,3 +7,4 @@ A workflow is a graph. In this package a *node* is always a vertex of that graph
 from refab_common.contracts.workflows.description import *
 from refab_common.contracts.workflows.events import *
 from refab_common.contracts.workflows.requests import *
+from refab_common.contracts.workflows.updates import *

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 
 from refab_common.contracts.base import (
     LEFT_OUT_IF_FALSE,
+    LEFT_OUT_IF_NONE,
     Digest,
     Event,
     Model,
@@ -15,6 +16,7 @@ from refab_common.contracts.base import (
     WorkerEvent,
 )
 from refab_common.contracts.jobs import JobSpec, Shape, State
+from refab_common.contracts.jobs.changes import SpecChanges, check_changed_spec
 from refab_common.contracts.sensitive import Sensitive
 
 WORKFLOW_TARGET = "+workflow"
@@ -39,6 +41,16 @@ class NodeJobRequested(Event, wire_type="node-job-requested"):
     namespace: str
     id: str | None = None
     """An id that was reserved for the job."""
+    changes: Annotated[SpecChanges | None, LEFT_OUT_IF_NONE] = None
+    """What updates of the workflow have changed. The scheduler applies it to `spec`."""
+
+    def changed_spec(self) -> JobSpec:
+        """Raises BadInput if the changes do not suit the job, as can happen to one that was read from a file."""
+        if not self.changes:
+            return self.spec
+        changed = self.changes.applied_to(self.spec)
+        check_changed_spec(self.spec, changed)
+        return changed
 
 
 class WorkflowChanged(Event, wire_type="workflow-changed"):

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from refab_common.contracts.base import (
     LEFT_OUT_IF_FALSE,
+    LEFT_OUT_IF_NONE,
     Command,
     Digest,
     Done,
@@ -18,6 +19,7 @@ from refab_common.contracts.base import (
     Time,
 )
 from refab_common.contracts.jobs import Job, State
+from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.requests.scheduler import Changed, Explanation, Progress
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.workflows.description import Kind, Link, Rules, Source, Stage, Task
@@ -70,6 +72,10 @@ class RescueWorkflow(Command[Changed], wire_type="rescue-workflow"):
     rules: Rules = Rules()
     namespaces: tuple[str, ...] | None = None
     """The namespaces in which the user who asks may now submit. None for an operator, who may use all."""
+    changes: Annotated[SpecChanges | None, LEFT_OUT_IF_NONE] = None
+    """New options for the jobs that run again."""
+    user: Annotated[str | None, Sensitive.USER, LEFT_OUT_IF_NONE] = None
+    """Who asks for those changes."""
 
 
 class ChangeWorkflow(Command[Changed], wire_type="change-workflow"):

@@ -19,9 +19,10 @@ class PreviewWorkflowUpdate(Query[WorkflowJobsToUpdate], wire_type="preview-work
     id: str
     changes: SpecChanges
     for_rescue: bool = False
-    """Looks at the nodes that a rescue would run. `draft` and `nodes` are then as in `RescueWorkflow`."""
+    """Looks at the nodes that a rescue would run. `draft`, `nodes` and `key` are then as in `RescueWorkflow`."""
     draft: str | None = None
     nodes: int = 0
+    key: str | None = None
 
 
 class UpdateWorkflow(Command[Done], wire_type="update-workflow"):

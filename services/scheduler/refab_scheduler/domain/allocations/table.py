@@ -7,8 +7,10 @@ from typing import Any
 from refab.plugins import Host, Preference
 from refab_common.contracts import events
 from refab_common.contracts.jobs import MAX_COMMAND_BYTES, Shape
-from refab_common.contracts.resources import Allocation
+from refab_common.contracts.resources import Allocation, Node
+from refab_common.contracts.worker_features import WORKER_FEATURES, check_feature
 from refab_common.core import Core, Records
+from refab_common.errors import Refused
 from refab_scheduler.domain.allocations.early import EarlyAssignment, allows_fast_start
 from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations
 from refab_scheduler.domain.cluster.node_cache import NodeCache
@@ -16,7 +18,7 @@ from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
 from refab_scheduler.domain.model.pending import PendingWork
-from refab_scheduler.domain.model.queues import AllocationRecord, LiveAllocation, Queue
+from refab_scheduler.domain.model.queues import AllocationRecord, ChangedLimit, LiveAllocation, Queue
 from refab_scheduler.domain.queues.table import QueueTable
 
 
@@ -221,7 +223,12 @@ class AllocationTable:
         groups: list[tuple[Submission, list[JobRecord]]] = []
         for submission, jobs in taken:
             # A batch has one program, and a templated spec has placeholders that make it differ from job to job.
-            groups += [(submission, [job]) for job in jobs] if submission.spec.templated else [(submission, jobs)]
+            if submission.spec.templated:
+                groups += [(submission, [job]) for job in jobs]
+            elif submission.updated:
+                groups += [(submission, alike) for alike in _split_by_changes(submission, jobs)]
+            else:
+                groups.append((submission, jobs))
         boot = self.nodes[resources.node].node.boot if allows_fast_start(allocation.queue.shape) else None
         batches: list[events.Batch] = []
         size = 0
@@ -259,6 +266,40 @@ class AllocationTable:
             self._core.emit(
                 events.JobsRecallRequested(**address(allocation), runs=runs, stop=stop, grace=grace, warning=warning)
             )
+
+    def note_features(self, node: Node) -> None:
+        """Call this before the node cache gets the node. A launcher outlives an upgrade of its worker."""
+        if node.name in self.nodes.row and (before := self.nodes[node.name].node.features) != node.features:
+            for allocation in self.on(node.name):
+                if allocation.record.launcher_features is None:
+                    allocation.record.launcher_features = before
+                    allocation.record.retired = True
+                    self._save(allocation)
+
+    def check_feature(self, job: JobRecord, name: str) -> None:
+        """Refuses a command to a job on a worker if that worker, or the job's launcher, is too old for it."""
+        allocation = self.of(job)
+        check_feature(self.nodes[allocation.resources.node].node, name)
+        features = allocation.record.launcher_features
+        if features is not None and name not in features:
+            ability = WORKER_FEATURES[name].ability
+            raise Refused(f"job {job.id} started before its worker was upgraded, so its launcher cannot {ability}")
+
+    def change_time_limit(self, job: JobRecord, time_limit: float | None) -> None:
+        """Have the worker apply another limit to the job's attempt. Plugins see the new end at once."""
+        allocation = self.of(job)
+        if allocation.placed.shape.time_limit != time_limit:
+            self.note_time_limit(job, time_limit)
+            to = address(allocation)
+            self._core.emit(events.TimeLimitChangeRequested(**to, job=job.id, ticket=job.ticket, time_limit=time_limit))
+
+    def note_time_limit(self, job: JobRecord, time_limit: float | None) -> None:
+        allocation = self.of(job)
+        allocation.record.changed_limit = ChangedLimit(job.ticket, time_limit)
+        allocation.record.retired = True
+        self._save(allocation)
+        self.nodes.mark_changed(allocation.resources.node)
+        self._pending.retry_all = True
 
     def start(self, job: JobRecord, at: float) -> LiveAllocation:
         allocation = self.of(job)
@@ -308,6 +349,10 @@ class AllocationTable:
             else:
                 group.pop(allocation.id, None)
         self._pending.add_queue(queue)
+
+
+def _split_by_changes(submission: Submission, jobs: list[JobRecord]) -> list[list[JobRecord]]:
+    return [list(alike) for _, alike in groupby(jobs, lambda job: submission.changes_of(job.index))]
 
 
 def address(allocation: LiveAllocation) -> dict[str, Any]:

@@ -180,12 +180,15 @@ class AttemptOutcomes:
 
     def _end(self, job: JobRecord, attempt: AttemptRecord, detail: str | None, results: Results | None = None) -> None:
         allocation = self._allocations.unassign(job)
-        spec = self._store.submission_of(job).spec
+        spec = self._store.submission_of(job).spec_of(job.index)
         attempt.requested_memory_bytes = allocation.resources.memory_bytes
         is_requeued = job.eviction and job.eviction.code == REQUEUED and attempt.outcome in OVERRIDDEN_BY_REQUEUE
         if job.eviction and (attempt.outcome == "stopped" or is_requeued) and job.requested_action != "cancel":
             attempt.outcome = "evicted"
             attempt.reason = job.eviction
+        elif job.next_changes and _missed_extension(attempt, spec.time_limit):
+            message = f"reached its earlier time limit on {attempt.node}, before the new one had arrived there"
+            attempt.reason = Reason(code="time-limit", message=message)
         elif not attempt.reason:
             attempt.reason = failure_reason(attempt, detail, spec.time_limit)
         if results:
@@ -230,7 +233,7 @@ class AttemptOutcomes:
                 self._store.finish(job, "succeeded")
                 continue
             if more_memory:
-                self._store.resize(job, more_memory)
+                self._store.specs.raise_memory(self._store.submission_of(job), job.index, more_memory)
                 job.reason = reason if spec.on_memory_overuse == "hold" else None
             elif attempt.outcome in NEEDS_A_PERSON or reason.code in ("set-aside", "restored"):
                 job.reason = reason
@@ -259,6 +262,11 @@ class AttemptOutcomes:
 
 def _describe_overrun(peak: int | None, limit: int | None, node: str) -> str:
     return f"its memory peaked at {format_size(peak or 0)}, over its limit of {format_size(limit or 0)} on {node}"
+
+
+def _missed_extension(attempt: AttemptRecord, limit: float | None) -> bool:
+    """Whether an attempt whose limit was changed has ended well before that limit."""
+    return attempt.outcome == "time-limit" and (limit is None or attempt.seconds < limit - 1)
 
 
 def _blame_order(attempt: AttemptRecord) -> tuple[int, float]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from refab_common.contracts import events
 from refab_common.contracts.jobs import parse_job_id
+from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.resources import Node
 from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records
@@ -135,7 +136,8 @@ class BackupRecovery:
         jobs = {}
         for run in work.runs:
             job = self._held_job(run.job, run.attempt)
-            if job and self._store.submission_of(job).shape_of(job.index) == work.allocation.shape:
+            # An attempt whose time limit was changed runs in an allocation of the shape that its job had before.
+            if job and work.allocation.shape in self._store.submission_of(job).shapes:
                 jobs[run.ticket] = job
         return jobs
 
@@ -155,6 +157,11 @@ class BackupRecovery:
             if ticket in work.started:
                 started[ticket] = placeholder.started_at or self._core.now
         self._allocations.adopt(work.allocation, jobs, started)
+        for ticket, job in jobs.items():
+            if ticket in work.time_limits:  # The worker's limit counts, since the change may be newer than the backup.
+                job.next_changes = SpecChanges.model_validate({"time_limit": work.time_limits[ticket]})
+                self._store.specs.change_specs(self._store.submission_of(job), Indexes.one(job.index), job.next_changes)
+                self._allocations.note_time_limit(job, work.time_limits[ticket])
         for ticket, resource in work.suspended.items():
             if ticket in jobs:
                 self._outcomes.suspended(jobs[ticket], resource, work.allocation.memory_bytes)
@@ -195,7 +202,7 @@ class BackupRecovery:
         """Only a result that ends the job counts. After any other, the job may have run again elsewhere."""
         if not (job := self._job_of_old_report(event)):
             return
-        spec = self._store.submission_of(job).spec
+        spec = self._store.submission_of(job).spec_of(job.index)
         attempt = job.attempts[-1] = AttemptRecord.from_exit(event, job.attempts[-1].started_at)
         attempt.reason = shortened(failure_reason(attempt, event.detail, spec.time_limit))
         if job.state == "awaiting-gang":

@@ -100,6 +100,10 @@ class NodeCache:
         """Count the node as changed, so that plugins forget what they have worked out about it."""
         self._change(name)
 
+    def mark_changed(self, name: str) -> None:
+        """Makes plugins drop what they have cached about the node's allocations."""
+        self._change(name)
+
     def _change(self, name: str) -> NodeInfo:
         self.version += 1
         self._stale.add(self.row[name])

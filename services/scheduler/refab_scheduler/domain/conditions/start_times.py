@@ -1,7 +1,6 @@
 """Keeps the timers of `begin` and `start_by`, and cancels the jobs that have not started in time."""
 
 from refab_common.contracts.base import Reason
-from refab_common.contracts.jobs import JobSpec
 from refab_common.core import Core
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes
@@ -28,9 +27,9 @@ class StartTimes:
         begin, start_by = self._begin_timers.next(), self._start_by_timers.next()
         return start_by if begin is None else begin if start_by is None else min(begin, start_by)
 
-    def check(self, spec: JobSpec) -> None:
-        if spec.start_by is not None and spec.start_by <= self._core.now:
-            raise Refused(f"the job was to start by {format_time(spec.start_by)}, which has passed; give a later time")
+    def check(self, start_by: float | None) -> None:
+        if start_by is not None and start_by <= self._core.now:
+            raise Refused(f"the job was to start by {format_time(start_by)}, which has passed; give a later time")
 
     def watch(self, submission: Submission) -> None:
         self._set(self._start_by_timers, submission, submission.spec.start_by)

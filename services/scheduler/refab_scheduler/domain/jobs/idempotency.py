@@ -5,8 +5,10 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Annotated
 
+from refab_common.contracts.base import LEFT_OUT_IF_NONE
 from refab_common.contracts.requests.job_filters import ChangeMatchingJobs
 from refab_common.contracts.requests.scheduler import ChangeJob, SubmitJob
+from refab_common.contracts.requests.updates import Updated, UpdateJobs
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.core import Core, Records
 
@@ -16,7 +18,7 @@ MOST_KEYS = 10_000
 CROWDED_KEY_SECONDS = 60
 """Keys beyond `MOST_KEYS` stay only for as long as a client may still be repeating its request."""
 
-KeyedRequest = SubmitJob | ChangeJob | ChangeMatchingJobs
+KeyedRequest = UpdateJobs | SubmitJob | ChangeJob | ChangeMatchingJobs
 
 
 @dataclass(slots=True)
@@ -29,6 +31,8 @@ class IdempotencyRecord:
     at: float
     warnings: Annotated[tuple[str, ...], Sensitive.OMITTED] = ()
     """`Sensitive.OMITTED` leaves them out of a redacted export."""
+    updated: Annotated[Updated | None, LEFT_OUT_IF_NONE] = None
+    """The reply to an update."""
 
 
 class IdempotencyKeys:

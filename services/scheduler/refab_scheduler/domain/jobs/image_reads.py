@@ -1,17 +1,19 @@
 """The image files that are read when their jobs become ready, so that an earlier job can write them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from refab.plugins import Submission as PluginSubmission
 from refab_common.contracts.base import Notice
 from refab_common.contracts.image_files import JobImageRead
 from refab_common.contracts.jobs import JobSpec, Shape
+from refab_common.contracts.jobs.changes import check_changed_spec
 from refab_common.contracts.resources import Image
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.core import Core
-from refab_common.errors import Refused
+from refab_common.errors import BadInput, Refused
 from refab_scheduler.domain.framework import Plugins
+from refab_scheduler.domain.jobs.specs import same_jobs
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import ImageRead, Submission
 
@@ -92,11 +94,13 @@ class ImageReads:
         spec = submission.spec.model_copy(update={"image": image})
         shape = Shape.of(spec, submission.owner, submission.namespace)
         try:
-            self._plugins.admit(PluginSubmission(spec, shape, submission.unfinished))
-        except Refused as refusal:
+            for same in same_jobs(replace(submission, spec=spec), submission.deferred | submission.held):
+                check_changed_spec(spec, same.spec)
+                self._plugins.admit(PluginSubmission(same.spec, same.shape, len(same.indexes)))
+        except (BadInput, Refused) as refusal:
             return str(refusal)
         submission.spec = spec
         self._core.emit(JobImageRead(job=str(submission.id), shape=shape.id, needs=shape))
-        self._store.reshape(submission, shape)
+        self._store.specs.reshape(submission, shape)
         self._store.deferred_to_check[submission.id] = submission
         return None

@@ -2,7 +2,7 @@
 
 import heapq
 from dataclasses import replace
-from itertools import islice
+from itertools import groupby, islice
 from typing import cast
 
 from refab_common.bus.wire import PACKED_BYTES
@@ -11,12 +11,15 @@ from refab_common.contracts.requests.scheduler import FindRescuable, RescueJobs
 from refab_common.core import Core, Records
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes
+from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.archive import Archive, ArchivedJob, job_json, submission_json
 from refab_scheduler.domain.jobs.attempt_history import archive_attempts
 from refab_scheduler.domain.jobs.dependencies import known_endings
+from refab_scheduler.domain.jobs.specs import same_jobs
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.job_states import FinalState
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
+from refab_scheduler.domain.updates.admission import admit, check_changes
 
 JOBS_AT_ONCE = 1024
 ROUND_SECONDS = 3600
@@ -34,9 +37,10 @@ class Rescues:
     is the submission as JSON. *Dropped* jobs were cancelled before any attempt, and so have no archived records.
     """
 
-    def __init__(self, core: Core, store: JobStore) -> None:
+    def __init__(self, core: Core, store: JobStore, plugins: Plugins) -> None:
         self._core = core
         self._store = store
+        self._plugins = plugins
         self._rounds = Records(core, "rescues", tuple[int, float])
         """By submission, the number of its latest round and when that began."""
         self.count = 0
@@ -76,9 +80,18 @@ class Rescues:
             archive_attempts(self._core, job, keep=0)
             self._core.archive("jobs", submission=job.submission, position=job.index, state=state, body=job)
 
+    def check(self, submission: Submission, command: RescueJobs) -> tuple[str, ...]:
+        """Checks the rescued jobs with their new options, if they get any, and returns the plugins' warnings."""
+        if not command.changes:
+            return ()
+        check_changes(submission, command.index, command.changes)
+        trial = replace(submission)
+        indexes = _take_back_changes(trial, command, [job_json.validate_json(body) for _, body in command.jobs])
+        return admit(self._plugins, trial, same_jobs(trial, indexes, command.changes))
+
     def apply(self, submission: Submission, command: RescueJobs) -> int:
         """Returns how many jobs will run again."""
-        dropped = submission.dropped if command.index is None else submission.dropped & Indexes.one(command.index)
+        dropped = _dropped(submission, command)
         if not (dropped or command.jobs):
             return 0
         self.count += 1
@@ -96,13 +109,33 @@ class Rescues:
             submission.spec = submission.spec.model_copy(update={"start_by": None})  # It would be cancelled at once.
         submission.broken = None
         jobs = []
-        for state, body in command.jobs:
-            ended = job_json.validate_json(body)
+        archived = [job_json.validate_json(body) for _, body in command.jobs]
+        self._set_options(submission, command, _take_back_changes(submission, command, archived))
+        for ended, (state, body) in zip(archived, command.jobs, strict=True):
             history = (ended.attempts, ended.earlier_attempts, ended.earlier_checkpoint)
             jobs.append(JobRecord(ended.id, submission.id, ended.index, *history, state=cast(FinalState, state)))
             self._core.archive("jobs", submission=submission.id, position=ended.index, state="pending", body=body)
         self._store.revive(submission, dropped, jobs)
         return len(dropped) + len(jobs)
+
+    def _set_options(self, submission: Submission, command: RescueJobs, indexes: Indexes) -> None:
+        if command.changes:
+            for same in same_jobs(submission, indexes, command.changes):
+                self._store.announce_update(submission, same, command.changes, command.user or submission.owner)
+            self._store.specs.change_specs(submission, indexes, command.changes)
+        self._store.specs.derive_shapes(submission, indexes)
+
+
+def _dropped(submission: Submission, command: RescueJobs) -> Indexes:
+    return submission.dropped if command.index is None else submission.dropped & Indexes.one(command.index)
+
+
+def _take_back_changes(submission: Submission, command: RescueJobs, archived: list[JobRecord]) -> Indexes:
+    """Gives archived jobs the updates again that they ended with. Returns the indexes of all the rescued jobs."""
+    for changes, jobs in groupby(archived, lambda job: job.changes):
+        if changes:
+            submission.change_specs(Indexes.of((job.index, job.index) for job in jobs), changes)
+    return _dropped(submission, command) | Indexes.of((job.index, job.index) for job in archived)
 
 
 def with_archived_jobs(command: RescueJobs, last_index: int, is_gang: bool, archive: Archive) -> RescueJobs:

@@ -1,7 +1,8 @@
 """Changes the specs and the shapes of jobs after their submission."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from refab_common.contracts.jobs import JobSpec, Shape
 from refab_common.contracts.jobs.changes import NO_CHANGES, SpecChanges
@@ -11,12 +12,21 @@ from refab_scheduler.domain.model.jobs import JobRecord, Submission
 from refab_scheduler.domain.queues.table import QueueTable
 
 
-class SameJobs(NamedTuple):
+@dataclass
+class SameJobs:
     """Jobs of one submission that have the same spec and the same shape."""
 
+    submission: Submission
     indexes: Indexes
     spec: JobSpec
-    shape: Shape
+    memory_bytes: int
+    """The memory of the shape, which is more than that of the spec after an overuse."""
+
+    @cached_property
+    def shape(self) -> Shape:
+        """It is made only when needed, because a spec that has yet to be checked may have no valid shape."""
+        needs = self.spec.model_copy(update={"memory_bytes": self.memory_bytes})
+        return Shape.of(needs, self.submission.owner, self.submission.namespace)
 
 
 class JobSpecs:
@@ -101,5 +111,4 @@ def same_jobs(
     """Groups jobs by the specs that they would have with the changes. `memory_bytes` overrides that of the shapes."""
     for part, earlier in submission.split_by_changes(indexes):
         spec = (earlier | changes).applied_to(submission.spec)
-        needs = spec.model_copy(update={"memory_bytes": memory_bytes or spec.memory_bytes})
-        yield SameJobs(part, spec, Shape.of(needs, submission.owner, submission.namespace))
+        yield SameJobs(submission, part, spec, memory_bytes or spec.memory_bytes)

@@ -6,12 +6,14 @@ from typing import Any
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.contracts.jobs import FIRST_SLURM_ID_OF_ARRAYS, Shape, Stream, parse_job_id
+from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.requests.scheduler import SubmitJob
 from refab_common.core import Core, Records
 from refab_common.errors import NoRecord, NotFound
 from refab_common.indexes import MAX_RANGES, Indexes
 from refab_scheduler.domain.jobs.archive import REVIVED
 from refab_scheduler.domain.jobs.attempt_history import ATTEMPTS_IN_RECORD, archive_attempts
+from refab_scheduler.domain.jobs.specs import JobSpecs, SameJobs
 from refab_scheduler.domain.model.job_states import RANGE_STATES, TRANSITIONS, FinalState, IllegalTransition, JobState
 from refab_scheduler.domain.model.jobs import Counters, JobRecord, Submission
 from refab_scheduler.domain.model.queues import Queue
@@ -37,6 +39,7 @@ class JobStore:
         self._core = core
         self._queues = queues
         self.submissions = Records(core, "submissions", Submission)
+        self.specs = JobSpecs(self.submissions, queues)
         self.records = Records(core, "tried", JobRecord)  # The stored kind keeps an older name.
         self._counters = Records(core, "counters", Counters)
         self._held_by_restore = Records(core, "in-doubt", Indexes)  # The stored kind keeps an older name.
@@ -211,8 +214,17 @@ class JobStore:
             self.enqueue(submission, indexes, source)
 
     def enqueue(self, submission: Submission, indexes: Indexes, source: JobState) -> None:
-        """Put jobs into their queues, and announce with `build-requested` that they need a place."""
         self.move(submission, indexes, source, "waiting")
+        self.request_placement(submission, indexes)
+
+    def check_conditions_again(self, submission: Submission) -> None:
+        """After an update, take the waiting jobs out of their queues until their start conditions have been checked."""
+        if submission.spec.begin or submission.spec.singleton:
+            self.move(submission, submission.waiting, "waiting", "deferred")
+        self.deferred_to_check[submission.id] = submission
+
+    def request_placement(self, submission: Submission, indexes: Indexes) -> None:
+        """Announce with `build-requested` that these waiting jobs need a place."""
         for shape in submission.shapes:
             if of_shape := submission.with_shape(indexes, shape):
                 self._queues.note_cause(self._queues.by_id[shape])
@@ -241,11 +253,15 @@ class JobStore:
         if action == "cancel":
             self.finish(job, "cancelled", submission.cancel_reason)
             return
+        if job.next_changes:
+            self.specs.apply_next_changes(submission, job)
         if job.reason or action == "hold":
             self.move(submission, index, job.state, "held")
             self._announce_hold(submission, index, job.reason or submission.hold_reason)
         else:
             self.move(submission, index, job.state, "waiting")
+            if (submission.spec.begin or 0) > self._core.now:  # An update has postponed it while it was on a worker.
+                self.check_conditions_again(submission)
         if job.attempt_count or job.reason:
             self.save_job(job)
         else:
@@ -268,6 +284,13 @@ class JobStore:
     def _announce_hold(self, submission: Submission, indexes: Indexes, reason: Reason) -> None:
         for subject in _event_subjects(submission, indexes):
             self._core.emit(events.JobHeld(**subject, reason=reason))
+
+    def announce_update(
+        self, submission: Submission, jobs: SameJobs, changes: SpecChanges, user: str, after_recall: bool = False
+    ) -> None:
+        for subject in _event_subjects(submission, jobs.indexes):
+            details: dict[str, Any] = {"user": user, "new_shape": jobs.shape.id, "after_recall": after_recall}
+            self._core.emit(events.JobUpdated(**subject, changes=changes, **details))
 
     def release(self, submission: Submission, indexes: Indexes) -> int:
         if released := submission.held & indexes:
@@ -311,8 +334,8 @@ class JobStore:
     def _archive_job(self, submission: Submission, job: JobRecord, state: FinalState, reason: Reason | None) -> None:
         job.reason = reason
         self._forget(job)
-        if submission.resized:
-            self._forget_resize(submission, job.index)
+        if submission.resized or submission.updated or job.next_changes:
+            self.specs.forget(submission, job)
         if len(job.attempts) > ATTEMPTS_IN_RECORD:  # The first release kept every attempt in the record.
             archive_attempts(self._core, job, keep=ATTEMPTS_IN_RECORD)
         self._core.archive("jobs", submission=job.submission, position=job.index, state=state, body=job)
@@ -376,30 +399,6 @@ class JobStore:
             self.records_of[submission.id][job.index] = job
             self.save_job(job)
         self._enqueue_or_defer(submission, dropped | Indexes.of((job.index, job.index) for job in jobs), "new")
-
-    # Changing shapes
-
-    def resize(self, job: JobRecord, memory_bytes: int) -> None:
-        """Change the memory of a job that is neither waiting nor on a worker. The rest of its array is unchanged."""
-        submission = self.submission_of(job)
-        shape = Shape.model_validate(dict(self._queues.by_id[submission.shape].shape, memory_bytes=memory_bytes))
-        if shape.id not in submission.resized:
-            self._queues.join(shape)
-        self._forget_resize(submission, job.index)
-        submission.resized[shape.id] = submission.resized.get(shape.id, Indexes()) | Indexes.one(job.index)
-        self.save(submission)
-
-    def _forget_resize(self, submission: Submission, index: int) -> None:
-        if (shape := submission.shape_of(index)) != submission.shape:
-            submission.resized[shape] -= Indexes.one(index)
-
-    def reshape(self, submission: Submission, shape: Shape) -> None:
-        """Change the shape of a submission that has no job in a queue or on a worker."""
-        self._queues.join(shape)
-        self._queues.leave(submission)
-        submission.shape = shape.id
-        submission.resized = {}
-        self.save(submission)
 
 
 def check_index(submission: Submission, index: int | None) -> None:

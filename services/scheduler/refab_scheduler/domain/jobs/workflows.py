@@ -1,6 +1,6 @@
 """The scheduler's part in workflows: it reserves ids for them, and tells their service what becomes of their jobs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Annotated
@@ -96,6 +96,11 @@ class WorkflowJobs:
                 self._links.put(key, link)
                 self._store.save(self._submissions[key])
                 yield self._submissions[key]
+
+    def with_tickets(self, workflow: str, tickets: Collection[str]) -> list[Submission]:
+        wanted = set(tickets)
+        keys = (key for key, link in self._links.items() if link.workflow == workflow and link.ticket in wanted)
+        return [self._submissions[key] for key in keys]
 
     def report(self) -> None:
         """Runs at the end of a step, and looks at the submissions whose records the step has changed."""

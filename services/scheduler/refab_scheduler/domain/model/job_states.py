@@ -14,8 +14,8 @@ TRANSITIONS: dict[JobState, set[JobState]] = {
     "new": {"deferred", "waiting", "held"},
     # Kept out of the queue by a start condition, by its array's throttle, or by an image file that is still unread.
     "deferred": {"waiting", "held", "cancelled"},
-    # In its shape's queue.
-    "waiting": {"assigned", "held", "cancelled"},
+    # In its shape's queue. Only an update of its start conditions defers it again.
+    "waiting": {"deferred", "assigned", "held", "cancelled"},
     # Stopped until someone releases it. The last four are for after a restore, when a worker says that it has the job.
     "held": {"deferred", "waiting", "cancelled", "assigned", "awaiting-gang", "succeeded", "failed"},
     # Given to an allocation. Its worker has not reported its start.

@@ -5,6 +5,7 @@ The names of the fields are their keys in the database. A field that was renamed
 `Sensitive` marks a field that a redacted export replaces or leaves out.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from pathlib import PurePosixPath
@@ -13,12 +14,14 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, with_config
 from pydantic.json_schema import SkipJsonSchema
 
-from refab_common.contracts.base import LEFT_OUT_IF_NONE, Reason
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, LEFT_OUT_IF_NONE, Reason
 from refab_common.contracts.events import JobExited
 from refab_common.contracts.jobs import FIRST_SLURM_ID_OF_ARRAYS, Attempt, JobSpec, Outcome, Program, Run, job_id
+from refab_common.contracts.jobs.changes import NO_CHANGES, SpecChanges
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.usage import Usage, profile_of
 from refab_common.indexes import Indexes
+from refab_common.job_options.updatable import SHARED_FIELDS
 from refab_scheduler.domain.model.job_states import TRANSITIONS, IllegalTransition, JobState
 
 RequestedAction = Literal["hold", "cancel"]
@@ -57,6 +60,14 @@ class ImageRead:
     @property
     def hold_reason(self) -> Reason:
         return Reason(code="unusable-image-file", message=f"its image file cannot be used: {self.detail}")
+
+
+@dataclass(frozen=True, slots=True)
+class UpdatedJobs:
+    """Jobs of one submission whose specs differ from the submission's in the same way."""
+
+    indexes: Indexes
+    changes: SpecChanges
 
 
 @dataclass(slots=True)
@@ -101,15 +112,50 @@ class Submission:
     failed: int = 0
     cancelled: int = 0
     resized: dict[str, Indexes] = field(default_factory=dict)
-    """The unfinished jobs that have been given more memory, by their new shape. Shapes stay listed to the end."""
+    """The jobs that have another shape, after an update or an overuse, by that shape. Shapes stay listed to the end."""
     unix_user: Annotated[str | None, Sensitive.OMITTED] = None
     image_read: ImageRead | None = None
+    updated: Annotated[tuple[UpdatedJobs, ...], LEFT_OUT_IF_EMPTY] = ()
+    """The jobs that were updated without all the others. A job that has a row in the archive has its changes there."""
     first_slurm_id: int | None = None
     """The Slurm id of an array's first job, which the others follow. An array of the first release has none."""
     awaited_indexes: Annotated[dict[str, AwaitedIndexes] | None, LEFT_OUT_IF_NONE] = None
     """The conditions such as `each:42`, by the array's id. They are not in `awaited`."""
     drop_reasons: Annotated[list[tuple[Reason, Indexes]] | None, LEFT_OUT_IF_NONE] = None
     """The jobs in `dropped` that have another reason than `cancel_reason`."""
+
+    def changes_of(self, index: int) -> SpecChanges:
+        return next((one.changes for one in self.updated if index in one.indexes), NO_CHANGES)
+
+    def spec_of(self, index: int) -> JobSpec:
+        """The spec of a job that is not in the archive. It can differ from `spec` in the `UPDATABLE_FIELDS`."""
+        return self.changes_of(index).applied_to(self.spec) if self.updated else self.spec
+
+    def split_by_changes(self, indexes: Indexes) -> Iterator[tuple[Indexes, SpecChanges]]:
+        for one in self.updated:
+            if part := indexes & one.indexes:
+                yield part, one.changes
+                indexes -= part
+        if indexes:
+            yield indexes, NO_CHANGES
+
+    def change_specs(self, indexes: Indexes, changes: SpecChanges) -> None:
+        """Change the specs of some jobs. The `SHARED_FIELDS` change for the whole submission."""
+        self.spec = changes.only(*SHARED_FIELDS).applied_to(self.spec)
+        own = changes.without(*SHARED_FIELDS)
+        parts = [(part, earlier | own) for part, earlier in self.split_by_changes(indexes)]
+        self.forget_changes(indexes)
+        for part, together in parts:
+            others = tuple(one for one in self.updated if one.changes != together)
+            alike = next((one.indexes for one in self.updated if one.changes == together), Indexes())
+            self.updated = (*others, UpdatedJobs(alike | part, together)) if together else others
+        if len(self.updated) == 1 and len(self.updated[0].indexes) == self.size:
+            self.spec = self.updated[0].changes.applied_to(self.spec)
+            self.updated = ()
+
+    def forget_changes(self, indexes: Indexes) -> None:
+        rest = (UpdatedJobs(one.indexes - indexes, one.changes) for one in self.updated)
+        self.updated = tuple(one for one in rest if one.indexes)
 
     @property
     def shapes(self) -> tuple[str, ...]:
@@ -144,8 +190,9 @@ class Submission:
 
     def program(self, variables: dict[str, str], first: "JobRecord", node: str) -> Program:
         """What a worker is told to run for a batch of this submission's jobs, which begins with `first`."""
+        spec = self.spec_of(first.index)
         return Program.of(
-            self.spec.with_slurm_id(self.slurm_id(first.index)) if self.spec.templated else self.spec,
+            spec.with_slurm_id(self.slurm_id(first.index)) if spec.templated else spec,
             first.id,
             first.attempt_count + 1,
             node,
@@ -258,6 +305,10 @@ class JobRecord:
     """Why its worker has paused it."""
     awaits_gang: Annotated[bool, Field(alias="parked")] = False
     """The stored form of the state `awaiting-gang`."""
+    next_changes: Annotated[SpecChanges | None, LEFT_OUT_IF_NONE] = None
+    """What was updated while the job was on a worker. Its spec and its shape get this once it has left the worker."""
+    changes: Annotated[SpecChanges | None, LEFT_OUT_IF_NONE] = None
+    """Only in the archive: how the job's spec differed from its submission's when it ended."""
     state: Annotated[SkipJsonSchema[JobState], Field(exclude=True)] = "new"
     """It is not stored. The `JobStore` derives it from the other fields when it loads the record."""
 

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import Field, with_config
 
 from refab.plugins import Mask, Placed, Rejection
-from refab_common.contracts.base import Reason
+from refab_common.contracts.base import LEFT_OUT_IF_NONE, Reason
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Allocation
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
@@ -37,6 +37,14 @@ class Obstacle(NamedTuple):
 NO_OBSTACLE = Obstacle("")
 
 
+@dataclass(frozen=True, slots=True)
+class ChangedLimit:
+    """The time limit that the attempt with this ticket was given after its assignment. None is no limit."""
+
+    ticket: int
+    time_limit: float | None
+
+
 @with_config(serialize_by_alias=True)
 @dataclass(slots=True)
 class AllocationRecord:
@@ -55,6 +63,9 @@ class AllocationRecord:
     """Its jobs are being ended."""
     permit_message: Annotated[str | None, Field(alias="gate")] = None
     """Set while a `permit` plugin makes its first job wait. It is what the plugin said."""
+    changed_limit: Annotated[ChangedLimit | None, LEFT_OUT_IF_NONE] = None
+    launcher_features: Annotated[tuple[str, ...] | None, LEFT_OUT_IF_NONE] = None
+    """Set if its worker has been upgraded since it was made. Its launcher still has only these features."""
 
 
 @dataclass(slots=True, eq=False)
@@ -86,7 +97,11 @@ class LiveAllocation:
         record = self.record
         is_done = bool(record.served or record.retired) and not self.jobs
         leaving = record.evicted or record.state == "closing" or is_done
-        return Placed(self.resources, self.charged_shape, record.since, leaving, int(self.id[1:]))
+        shape = self.charged_shape
+        if record.changed_limit and record.changed_limit.ticket in self.jobs:
+            # Plugins count allocations by their shape's id, so the copy keeps that.
+            shape = shape.model_copy(update={"time_limit": record.changed_limit.time_limit, "id": shape.id})
+        return Placed(self.resources, shape, record.since, leaving, int(self.id[1:]))
 
     def recallable(self) -> list[JobRecord]:
         return [job for job in list(self.jobs.values())[1:] if job.state == "assigned" and not job.recalled]

@@ -81,9 +81,9 @@ class PluginCluster(NodeCache):
     def ahead_of(self, shape: Shape) -> Iterator[Blocked]:
         return map(self._as_blocked, self._queues_ahead_of(shape, self._order.blocked))
 
-    def crowded_ahead_of(self, shape: Shape) -> Iterator[Blocked]:
+    def crowded_ahead_of(self, shape: Shape | None) -> Iterator[Blocked]:
         ahead = self._queues_ahead_of(shape, self._order.index.crowded)
-        if shape.reservation:  # On what a reservation holds, its jobs give way only to each other.
+        if shape and shape.reservation:  # On what a reservation holds, its jobs give way only to each other.
             ahead = (queue for queue in ahead if queue.shape.reservation == shape.reservation)
         return map(self._as_blocked, ahead)
 
@@ -95,8 +95,8 @@ class PluginCluster(NodeCache):
                 return
             yield self._as_blocked(queue)
 
-    def _queues_ahead_of(self, shape: Shape, among: list[Queue]) -> Iterator[Queue]:
-        return self._order.ahead_of(self._queues.by_id.get(shape.id), among)
+    def _queues_ahead_of(self, shape: Shape | None, among: list[Queue]) -> Iterator[Queue]:
+        return self._order.ahead_of(self._queues.by_id.get(shape.id) if shape else None, among)
 
     def _as_blocked(self, queue: Queue) -> Blocked:
         suitable = queue.obstacle.suitable

@@ -10,7 +10,7 @@ from typing import TypeVar, get_args
 
 from refab_common.contracts.base import Reason
 from refab_common.contracts.files import OfAttempt
-from refab_common.contracts.jobs import Attempt, Job, State, parse_job_id
+from refab_common.contracts.jobs import Attempt, Job, JobSpec, State, parse_job_id
 from refab_common.contracts.requests.scheduler import (
     AttemptPage,
     Counts,
@@ -165,7 +165,7 @@ class ArchiveViews:
             cause = first.reason or Reason(code="failed", message="failed")
             message = f"{counts['failed']} of {submission.size} jobs failed; the first, {first.id}: {cause.message}"
             reason = cause if submission.spec.gang else Reason(code=cause.code, message=message)
-        whole = {"id": str(submission.id), "slurm_id": submission.id, "counts": counts}
+        whole = {"id": str(submission.id), "slurm_id": submission.id, "counts": counts, "spec": _usual_spec(submission)}
         return _job(submission, 0, state, reason).model_copy(update=whole)
 
     def counts(self, submission: Submission) -> dict[State, int]:
@@ -355,6 +355,14 @@ def _archived_part(array: Submission) -> Submission:
     return replace(array, waiting=Indexes(), held=Indexes(), deferred=Indexes(), dropped=Indexes())
 
 
+def _usual_spec(array: Submission) -> JobSpec:
+    """The spec that most of an array's unfinished jobs have, or else the array's own."""
+    for one in array.updated:
+        if 2 * len(one.indexes - array.dropped) > array.unfinished:
+            return one.changes.applied_to(array.spec)
+    return array.spec
+
+
 def _first_id(query: ListJobs) -> int:
     """The first submission that can have jobs on the page."""
     number, index = parse_job_id(query.after or "0")
@@ -393,7 +401,7 @@ def _job(
         peak_memory_bytes=last.peak_memory_bytes,
         attempts=tuple(attempt.view(number) for number, attempt in enumerate(attempts, earlier + 1)),
         earlier_attempts=earlier,
-        spec=submission.spec,
+        spec=record.changes.applied_to(submission.spec) if record and record.changes else submission.spec_of(index),
         slurm_id=submission.slurm_id(index),
         workflow=submission.workflow,
     )

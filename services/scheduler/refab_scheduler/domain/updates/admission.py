@@ -6,11 +6,13 @@ from refab.plugins import Submission as PluginSubmission
 from refab_common.contracts.jobs.changes import SpecChanges, check_changed_spec
 from refab_common.contracts.jobs.spec import MAX_SPEC_BYTES
 from refab_common.errors import BadInput, Refused
+from refab_common.job_options.updatable import SHARED_FIELDS
 from refab_common.job_size import json_bytes
 from refab_common.limits import check_size
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.specs import SameJobs
 from refab_scheduler.domain.model.jobs import Submission
+from refab_scheduler.domain.updates.targets import flags_of
 
 MOST_VARIANTS = 256
 """How many different specs and shapes one submission may get by updates. Each adds to the cost of moving its jobs."""
@@ -18,9 +20,9 @@ MOST_VARIANTS = 256
 
 def check_changes(submission: Submission, index: int | None, changes: SpecChanges) -> None:
     """Checks that the changes make sense for the submission, or for its job with that index."""
-    if "name" in changes.values and index is not None and submission.spec.array:
-        raise Refused(f"the jobs of an array share one name; give the array's id, {submission.id}, to change it")
     is_for_one_job = index is not None and submission.spec.array
+    if is_for_one_job and (shared := changes.only(*SHARED_FIELDS)):
+        raise Refused(f"the jobs of an array share their {flags_of(shared)}; give the array's id, {submission.id}")
     if is_for_one_job and max(len(submission.updated), len(submission.resized)) >= MOST_VARIANTS:
         raise Refused(
             f"the jobs of array {submission.id} already have {MOST_VARIANTS} different sets of options, which is the "

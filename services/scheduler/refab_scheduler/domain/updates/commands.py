@@ -12,8 +12,10 @@ from refab_common.contracts.workflows import WorkflowUpdated
 from refab_common.core import Core, handles
 from refab_common.errors import BadInput, RefabError, Refused
 from refab_common.indexes import Indexes
+from refab_common.job_options.updatable import SHARED_FIELDS
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.cluster.namespaces import Namespaces
+from refab_scheduler.domain.conditions.start_times import StartTimes
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
 from refab_scheduler.domain.jobs.specs import SameJobs
@@ -50,6 +52,9 @@ class JobUpdates:
     _namespaces: Namespaces
     _plugins: Plugins
 
+    def reindex(self, start_times: StartTimes) -> None:
+        self._start_times = start_times
+
     @handles
     def update_jobs(self, request: UpdateJobs) -> Updated:
         if request.key and (accepted := self._keys.find(request)) and accepted.updated:
@@ -73,7 +78,8 @@ class JobUpdates:
         for submission in self._workflows.with_tickets(event.workflow, event.late_tickets):
             # Such a job may have started meanwhile. It then stays as it is, like the workflow's other running jobs.
             with suppress(RefabError):
-                self.update_jobs(UpdateJobs(job=str(submission.id), changes=event.changes, user=event.user))
+                changes = event.changes if event.node else event.changes.without("name")
+                self.update_jobs(UpdateJobs(job=str(submission.id), changes=changes, user=event.user))
 
     def _find(self, request: UpdateJobs) -> list[Targets]:
         targets = []
@@ -89,6 +95,7 @@ class JobUpdates:
     def _check(self, request: UpdateJobs, targets: Sequence[Targets]) -> tuple[str, ...]:
         """Raises an error if any job cannot be updated, and otherwise returns warnings."""
         _check_states(request, targets)
+        self._start_times.check(request.changes.values.get("start_by"))
         self._allocations.nodes.refresh()
         for_running = changes_for_running(request)
         warnings: list[str] = []
@@ -142,12 +149,15 @@ class JobUpdates:
             self._store.announce_update(submission, same, changes, request.user)
             self._store.request_placement(submission, same.indexes & submission.waiting)
         specs.change_specs(submission, targets.waiting, changes)
+        if changes.only(*SHARED_FIELDS):
+            self._start_times.watch(submission)
+            self._store.check_conditions_again(submission)
 
-        self._change_on_leaving(submission, targets.recalled, changes, request.user, next_attempt=True)
+        self._change_on_leaving(submission, targets.recalled, changes, request.user, after_recall=True)
         self._allocations.recall([job for job in targets.recalled if not (job.recalled or job.eviction)])
 
         if targets.running and (for_running := changes_for_running(request)):
-            self._change_on_leaving(submission, targets.running, for_running, request.user, next_attempt=False)
+            self._change_on_leaving(submission, targets.running, for_running, request.user, after_recall=False)
             specs.change_specs(submission, indexes_of(targets.running), for_running)
             if "time_limit" in for_running.values:
                 for job in targets.running:
@@ -155,12 +165,12 @@ class JobUpdates:
                         self._allocations.change_time_limit(job, for_running.values["time_limit"])
 
     def _change_on_leaving(
-        self, submission: Submission, jobs: Sequence[JobRecord], changes: SpecChanges, user: str, next_attempt: bool
+        self, submission: Submission, jobs: Sequence[JobRecord], changes: SpecChanges, user: str, after_recall: bool
     ) -> None:
         for same in self._preview_on_workers(submission, jobs, changes):
-            self._store.announce_update(submission, same, changes, user, next_attempt)
+            self._store.announce_update(submission, same, changes, user, after_recall)
         for job in jobs:
-            job.next_changes = ((job.next_changes or NO_CHANGES) | changes).without("name") or None
+            job.next_changes = ((job.next_changes or NO_CHANGES) | changes).without(*SHARED_FIELDS) or None
             self._store.save_job(job)
 
 

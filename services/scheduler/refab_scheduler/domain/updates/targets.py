@@ -71,7 +71,7 @@ def describe_results(request: UpdateJobs, targets: Sequence[Targets]) -> tuple[U
     running = [f"changed {flags_of(applied)}"] if applied else []
     running += [f"did not change {skipped}, because {why_skipped}"] if skipped else []
     recalled = f"changed {flags} for the next start; a job that its worker starts before it is recalled runs as it was"
-    ended = "changed only the array's name" if "name" in applied.values else "not changed"
+    ended = "changed only --name" if "name" in applied.values and not request.workflow_jobs else "not changed"
 
     def group(result: UpdateResult, message: str, parts: list[Indexes], others: int = 0) -> UpdatedGroup:
         ids = ", ".join(_ids(one.submission, part) for one, part in zip(targets, parts, strict=False) if part)

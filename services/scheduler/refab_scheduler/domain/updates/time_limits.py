@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from math import inf
 
 from refab.plugins import ExtendedJob, Extension
-from refab_common.contracts.worker_features import check_feature
 from refab_common.core import Core
 from refab_common.errors import Refused
 from refab_common.units import format_duration
@@ -37,7 +36,7 @@ class TimeLimits:
             new_end = began + (limit or inf)
             if new_end == old_end:
                 continue
-            check_feature(node, "change-time-limit")
+            self._allocations.check_feature(job, "change-time-limit")
             self._check_not_over(job, began, old_end, new_end)
             if new_end > old_end:
                 _check_wall_time(job, node.name, began, new_end, node.ends_at)
