@@ -15,7 +15,7 @@ SECTIONS = {
         "demo submit run wait queue jobs show why logs usage fetch cancel hold release requeue signal update rescue "
         "workflows top dashboard login logout whoami tokens slurm-path"
     ),
-    "Commands for designers, who bring FPGA images": "images devices",
+    "Commands for designers, who bring FPGA images": "images devices reservations",
     "Commands for operators, who run a cluster": (
         "up down status deploy doctor backup restore serve worker nodes pools namespaces policy users observers"
     ),

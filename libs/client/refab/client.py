@@ -18,6 +18,7 @@ from refab.calls.namespaces import NamespaceCalls
 from refab.calls.output import OutputCalls
 from refab.calls.output import OutputLost as OutputLost
 from refab.calls.pools import PoolCalls
+from refab.calls.reservations import ReservationCalls
 from refab.calls.submitting import SubmitCalls, make_submission
 from refab.calls.watching import WatchingCalls
 from refab.calls.workflows import WorkflowCalls
@@ -53,6 +54,7 @@ class Client(
     NamespaceCalls,
     OutputCalls,
     PoolCalls,
+    ReservationCalls,
     SubmitCalls,
     WatchingCalls,
     WorkflowCalls,

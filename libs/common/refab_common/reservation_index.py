@@ -17,13 +17,18 @@ class ReservationIndex:
             for node in reservation.all_nodes:
                 self.by_node.setdefault(node, []).append(reservation)
 
+    def of(self, shape: Shape) -> AdvanceReservation | None:
+        """The reservation that the shape names. A later one of that name may be for other users, and does not count."""
+        reservation = self.by_name.get(shape.reservation or "")
+        return reservation if reservation and reservation.is_for(shape) else None
+
     def others_on(self, node: str, shape: Shape) -> list[AdvanceReservation]:
         """The node's reservations that a job of the shape must respect, earliest first.
 
         A local job takes no resources, and the job of a reservation is cancelled before any later one starts.
         """
         found = [] if shape.local else self.by_node.get(node, [])
-        if own := self.by_name.get(shape.reservation or ""):
+        if own := self.of(shape):
             return [other for other in found if other is not own and other.start < own.end]
         return found
 
@@ -34,13 +39,13 @@ class ReservationIndex:
     def may_use_node(self, node: str, shape: Shape, now: float) -> bool:
         """Whether a job of the shape may start on some part of the node now."""
         if shape.reservation:
-            own = self.by_name.get(shape.reservation)
+            own = self.of(shape)
             return bool(own and own.state == "active" and node in own.all_nodes)
         return not any(other.nodes for other in self.in_the_way(node, shape, now))
 
     def may_use_device(self, node: str, device: str, shape: Shape, now: float) -> bool:
         if shape.reservation:
-            own = self.by_name.get(shape.reservation)
+            own = self.of(shape)
             return bool(own and own.state == "active" and own.holds(node, device))
         return not any(other.holds(node, device) for other in self.in_the_way(node, shape, now))
 

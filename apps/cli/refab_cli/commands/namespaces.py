@@ -10,12 +10,13 @@ from refab_cli.groups import list_command
 from refab_cli.output import print_report, print_result, print_table
 from refab_cli.parameters import JsonFlag, Name, option
 from refab_common.errors import BadInput
-from refab_common.units import format_size
+from refab_common.units import format_duration, format_size
 
 if TYPE_CHECKING:
     from refab_common.contracts.requests.scheduler import NamespaceView
 
 LIMITS = ("max-cpus", "max-memory", "max-gpus", "max-jobs", "max-priority", "require", "tolerations")
+LIMITS += ("max-reservation-duration", "max-reservation-ahead")
 
 app = typer.Typer(name="namespaces", help="List namespaces, or set their quotas and policies.")
 
@@ -39,6 +40,12 @@ def set_namespace(
         list[str] | None, option("SELECTOR", "Add this selector to all its jobs, such as zone!=a. Repeatable.")
     ] = None,
     tolerations: Annotated[str | None, option("KEY,...|none", "Let its jobs tolerate only these taints.")] = None,
+    max_reservation_duration: Annotated[
+        str | None, option("DURATION", "Let its users add reservations that last up to this long.")
+    ] = None,
+    max_reservation_ahead: Annotated[
+        str | None, option("DURATION", "Limit how far ahead its users' reservations may start.")
+    ] = None,
     lift: Annotated[list[str] | None, option("LIMIT", "Remove a limit, such as max-cpus. Repeatable.")] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -81,6 +88,11 @@ def _print_namespaces(views: "list[NamespaceView]") -> None:
         rows.append([view.name, *uses, view.waiting, view.max_priority, " ".join(view.require) or None, tolerations])
     columns = ["NAMESPACE", "CPUS", "MEMORY", "GPUS", "JOBS", "WAITING", "MAX PRIORITY", "REQUIRE", "TOLERATIONS"]
     print_table(columns, rows, wrap=["NAMESPACE", "MAX PRIORITY", "REQUIRE", "TOLERATIONS"])
+    for view in views:
+        if view.max_reservation_duration:
+            longest, ahead = format_duration(view.max_reservation_duration), view.max_reservation_ahead
+            when = "any time" if ahead is None else f"up to {format_duration(ahead)}"
+            typer.echo(f"Users of {view.name} may add reservations of up to {longest}, {when} ahead.")
 
 
 def _use(used: float, quota: float | None, written: Callable[[Any], str] = "{:.10g}".format) -> str:

@@ -17,7 +17,8 @@ class NamespaceCalls(Connection):
     def set_namespace(self, name: str, **limits: object) -> Namespace:
         """Makes the namespace if it is new, and changes only the limits that are given. None lifts one.
 
-        They are `max_cpus`, `max_memory`, `max_gpus`, `max_jobs`, `max_priority`, `require` and `tolerations`.
+        They are `max_cpus`, `max_memory`, `max_gpus`, `max_jobs`, `max_priority`, `require`, `tolerations`,
+        `max_reservation_duration` and `max_reservation_ahead`.
         """
         return self._call(Namespace, f"/namespaces/{path_segment(name)}", namespace_changes(name, limits))
 

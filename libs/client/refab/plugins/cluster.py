@@ -225,6 +225,9 @@ class Cluster(Protocol):
     def advance_reservations(self) -> Mapping[str, AdvanceReservation]:
         """The advance reservations that are not over, by name."""
 
+    def reservation_refusal(self, shape: Shape) -> str | None:
+        """Why jobs of the shape cannot use the advance reservation that they name, such as that it is over."""
+
     def booked_hosts(self) -> Iterable[Host]:
         """The nodes of which some advance reservation holds a part."""
 

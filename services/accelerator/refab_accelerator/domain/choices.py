@@ -91,6 +91,7 @@ class LoadChooser:
         needed, and None if no loads are enough.
         """
         members = needs.gang or 1
+        candidates = self.supply.booked.usable(needs, candidates)
         involved = {region.node for region in (*candidates, *existing)}
         rooms = {node: room(needs, node) for node in self.supply.by_node if node in involved}
         if sum(rooms.values()) < members:
@@ -103,7 +104,7 @@ class LoadChooser:
             """Pushes the further loads that the node needs to hold `count` members, if it can hold them."""
             if count > rooms[node]:
                 return
-            regions = self.supply.by_node[node]
+            regions = self.supply.on_node(node, needs)
             here = [region for region in regions if region in allowed]
             if needs.wants_whole_region:
                 choices = whole_region_choices(needs, [region for region in here if region not in chosen])

@@ -4,6 +4,7 @@
 policy lets it run. A *read-back* is a worker's report of what a region holds.
 """
 
+from refab_accelerator.domain.advance_reservations import AdvanceReservations
 from refab_accelerator.domain.catalogue import Catalogue
 from refab_accelerator.domain.choices import LoadChooser
 from refab_accelerator.domain.fleet import Fleet, FleetRegion
@@ -15,7 +16,7 @@ from refab_accelerator.domain.quarantine import Quarantine
 from refab_accelerator.domain.reasons import explain
 from refab_accelerator.domain.records import Demand
 from refab_accelerator.domain.settings import AcceleratorSettings
-from refab_accelerator.domain.supply import Supply
+from refab_accelerator.domain.supply import BookedRegions, Supply
 from refab_accelerator.domain.upcoming import Upcoming
 from refab_common.contracts import events
 from refab_common.contracts.base import Done, Message, Reason
@@ -53,12 +54,15 @@ class AcceleratorCore(Core):
         self._quarantine = Quarantine(self, self._fleet, settings.quarantine_time)
         self._loader = Loader(self, self._fleet, self._catalogue, self._quarantine, self.demands)
         self._image_builds = ImageBuilds(self, self._catalogue, self._fleet, self._add_image)
+        self._reservations = AdvanceReservations(self, self._fleet, self._catalogue, self._quarantine, self._loader)
         for part in (self._catalogue, self._fleet, self._upcoming, self._loader, self._image_builds):
             self.add_handlers_of(part)
+        self.add_handlers_of(self._reservations)
 
     def reindex(self) -> None:
         self._catalogue.reindex()
         self._fleet.reindex()
+        self._reservations.reindex()
         self._image_builds.tools.reindex()
         # Oldest first. A shape's id is a hash that covers its owner, so redaction would change an order by id.
         for shape in sorted(self.demands, key=lambda shape: (self.demands[shape].oldest, self.demands[shape].job)):
@@ -106,8 +110,9 @@ class AcceleratorCore(Core):
         if has_many_demands and self.now < self._paused_until:
             self._review_at = min(self._loader.advance_loads(), self._paused_until, self._quarantine.next_release())
             return
-        self._image_builds.review(demand.needs for demand in self.demands.values())
-        self._review_at = min(self._loader.advance_loads(), self._plan(), self._quarantine.next_release())
+        self._image_builds.review((demand.needs for demand in self.demands.values()), self._reservations.images())
+        next_load = min(self._loader.advance_loads(), self._reservations.load_images())
+        self._review_at = min(next_load, self._plan(), self._quarantine.next_release())
         if has_many_demands:
             self._paused_until = self.now + len(self.demands) / DEMANDS_PER_SECOND
 
@@ -117,7 +122,8 @@ class AcceleratorCore(Core):
         shared = self._catalogue.shared.values()
         if not (self.demands or self._loader.loads or self._forecast.weights or self._upcoming):
             return NEVER
-        supply = Supply(self._fleet, self._loader.loads, quarantine, self.demands.values())
+        booked = BookedRegions(self._reservations.index, self.now)
+        supply = Supply(self._fleet, self._loader.loads, quarantine, self.demands.values(), booked)
         images = [image for image in shared if not quarantine.why_image_is_quarantined(image.key)]
         planner = Planner(self.settings, LoadChooser(self.now, supply, images, self._forecast))
         plan = planner.plan(self.demands.values())
@@ -137,7 +143,7 @@ class AcceleratorCore(Core):
             if reason != demand.reason:
                 self.demands.put(shape, demand).reason = reason
                 self.emit(events.BuildDeferred(shape=shape, reason=reason), demand.cause)
-        return plan.review_at
+        return min(plan.review_at, self._reservations.next_change_for(self.demands.values()))
 
     # Images
 

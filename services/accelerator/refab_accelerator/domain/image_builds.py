@@ -133,8 +133,8 @@ class ImageBuilds:
 
     # Deciding what to build
 
-    def review(self, needs_of_waiting_jobs: Iterable[Shape]) -> None:
-        """Cancels the builds that are no longer needed, and starts those that waiting jobs need."""
+    def review(self, needs_of_waiting_jobs: Iterable[Shape], reserved_images: Iterable[str]) -> None:
+        """Cancels the builds that are no longer needed, and starts those that waiting jobs and reservations need."""
         if not (self.sources or self._builds):
             return
         self._drop_unneeded_builds()
@@ -143,6 +143,9 @@ class ImageBuilds:
         for needs in needs_of_waiting_jobs:
             for source in self._sources_for(needs):
                 self._start_if_missing(source)
+        for name in reserved_images:
+            if name in self.sources and name not in self._catalogue.shared:
+                self._start_if_missing(self.sources[name])
 
     def _drop_unneeded_builds(self) -> None:
         unused_results = []

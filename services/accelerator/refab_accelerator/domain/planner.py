@@ -183,7 +183,7 @@ class Planner:
         rank, region, image, served = max(options, key=lambda option: option[0])
         if rank.priority < priority:
             return False
-        first = next(queue for queue in served if self.supply.room(queue.needs, region.node))
+        first = next(queue for queue in served if self._room_on(region, queue))
         self.begin([(region, image)], first.demand)
         self._promise(served)
         return True
@@ -192,9 +192,13 @@ class Planner:
         """The first region that takes the image and whose node has room. Those where it has failed come last."""
         loadable = [region for region in spare if self.chooser.can_load(region, image)]
         for region in sorted(loadable, key=lambda region: self.chooser.failed_rounds(region, image)):
-            if any(self.supply.room(queue.needs, region.node) for queue in queues):
+            if any(self._room_on(region, queue) for queue in queues):
                 return region
         return None
+
+    def _room_on(self, region: PlannedRegion, queue: WaitingJobs) -> int:
+        """How many of the jobs the region's node has room for, or 0 if an advance reservation keeps them off it."""
+        return self.supply.room(queue.needs, region.node) if self.supply.booked.allows(queue.needs, region) else 0
 
     def _rank(self, region: PlannedRegion, image: Image, queues: list[WaitingJobs]) -> LoadRank:
         """Hands the image's instances out to the queues in order, and adds up the weights of the jobs served.
@@ -208,7 +212,7 @@ class Planner:
         priorities = []
         for queue in queues:
             needs = queue.needs
-            if jobs := min(queue.unserved, self.supply.room(needs, region.node), jobs_served(needs, [extra])):
+            if jobs := min(queue.unserved, self._room_on(region, queue), jobs_served(needs, [extra])):
                 priorities.append(needs.priority)
                 wait = max(chooser.load_seconds(region), 1) + self.now - queue.demand.oldest
                 weighted_jobs += jobs * wait / (1 + self.supply.loaded_for(needs))
@@ -281,7 +285,7 @@ class Planner:
 
     def _would_serve(self, drained: list[PlannedRegion], needs: Shape) -> bool:
         """Whether one job or gang could start once these regions have been drained and loaded."""
-        images = {region: region.load.image for region in drained if region.load}
+        images = {region: region.load.image for region in self.supply.booked.usable(needs, drained) if region.load}
         if needs.wants_whole_region:
             cleared = [region for region, image in images.items() if image is None]
             return self.chooser.choose(needs, {}, cleared, self.supply.room_if_empty) is not None
@@ -297,7 +301,8 @@ class Planner:
             return self._choose_gang_drain(needs, on_full_nodes)
         with_room: list[Choice] = []
         without_room: list[Choice] = []
-        for node, regions in self.supply.by_node.items():
+        for node in self.supply.by_node:
+            regions = self.supply.on_node(node, needs)
             if self.supply.room(needs, node):
                 with_room += filter(None, self._drains_on_node(needs, regions))
             elif on_full_nodes and self.supply.could_host(needs, node):
@@ -351,6 +356,8 @@ class Planner:
         """A region that a user has had whole is left as it is for their next job, and so is one loaded lately."""
         reported = region.current.reported
         if reported.used_by or (reported.image and reported.image.owner) or not admits(region.current.node_info.node):
+            return False
+        if self.supply.booked.is_due(region):
             return False
         timing = self.supply.fleet.timings.get(region.current.name)
         return not timing or self.now >= timing.at + self.settings.drain_after + SERVICE_LOAD_TIMES * timing.seconds

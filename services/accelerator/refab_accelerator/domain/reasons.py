@@ -43,6 +43,8 @@ def explain(demand: Demand, planner: Planner, catalogue: Iterable[Image]) -> Rea
     if _could_ever_serve(needs, planner.chooser):
         message = "the regions that could be reprogrammed for it are in use, or kept for other jobs"
         return Reason(code="regions-busy", message=message)
+    if len(planner.supply.booked.usable(needs, planner.supply.regions)) < len(planner.supply.regions):
+        return None  # The scheduler names the advance reservation that is in the way.
     return _explain_no_device(needs, planner.chooser, images)
 
 
@@ -80,7 +82,7 @@ def _could_ever_serve(needs: Shape, chooser: LoadChooser) -> bool:
     """Whether the regions in service could hold the job if no other job used them."""
     supply = chooser.supply
     unchangeable = {region: region.offers for region in supply.regions if region.current.device.fixed or region.pinned}
-    others = [region for region in supply.regions if region not in unchangeable]
+    others = [region for region in supply.booked.usable(needs, supply.regions) if region not in unchangeable]
     if needs.gang or sum(needs.functions.values()) > 1:
         return chooser.choose(needs, unchangeable, others, supply.room_if_empty) is not None
     images = images_offering(chooser.images, needs)

@@ -16,6 +16,7 @@ from refab_common.contracts.jobs import Shape
 from refab_common.contracts.matching import Selector, tolerated_for
 from refab_common.contracts.resources import Image, Node
 from refab_common.core import Records
+from refab_common.reservation_index import ReservationIndex
 from refab_common.tree import WHOLE, capacity, millis
 from refab_common.units import format_size, plural
 
@@ -52,6 +53,30 @@ class PlannedRegion:
         return self.lockable and (self.current.jobs > 0 or not self.promised)
 
 
+@dataclass(frozen=True, slots=True)
+class BookedRegions:
+    """What advance reservations allow at the time of one plan."""
+
+    index: ReservationIndex
+    now: float
+
+    def allows(self, needs: Shape, region: PlannedRegion) -> bool:
+        if not (needs.reservation or region.node in self.index.by_node):
+            return True
+        return self.index.may_use_device(region.node, region.current.id.device, needs, self.now)
+
+    def usable(self, needs: Shape, regions: list[PlannedRegion]) -> list[PlannedRegion]:
+        """Those of the regions on which such a job could start now."""
+        if not (needs.reservation or self.index.by_name):
+            return regions
+        return [region for region in regions if self.allows(needs, region)]
+
+    def is_due(self, region: PlannedRegion) -> bool:
+        """Whether the region is being cleared for a reservation or is held by one, so that nothing is loaded ahead."""
+        on_node = self.index.by_node.get(region.node, ())
+        return any(one.evict_at <= self.now and one.holds(region.node, region.current.id.device) for one in on_node)
+
+
 class Supply:
     """The regions in service and the room on their nodes, as one plan sees them.
 
@@ -59,7 +84,15 @@ class Supply:
     anew for each plan, and nothing in it is stored.
     """
 
-    def __init__(self, fleet: Fleet, loads: Records[Load], quarantine: Quarantine, demands: Iterable[Demand]) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        loads: Records[Load],
+        quarantine: Quarantine,
+        demands: Iterable[Demand],
+        booked: BookedRegions,
+    ) -> None:
+        self.booked = booked
         self.fleet = fleet
         self.quarantine = quarantine
         self._excluded = {demand.needs.id: set(demand.excluded) for demand in demands if demand.excluded}
@@ -113,6 +146,10 @@ class Supply:
     def spare_regions(self) -> list[PlannedRegion]:
         return [region for region in self.regions if region.is_spare]
 
+    def on_node(self, node: str, needs: Shape) -> list[PlannedRegion]:
+        """The node's regions, without those that advance reservations keep from such a job."""
+        return self.booked.usable(needs, self.by_node[node])
+
     def _admits(self, node: Node, needs: Shape) -> bool:
         """The scheduler's list of excluded nodes lags behind a change of a node, so the node is checked too."""
         excluded = self._excluded and node.name in self._excluded.get(needs.id, ())
@@ -150,7 +187,7 @@ class Supply:
     def loaded_for(self, needs: Shape) -> int:
         """For how many of the jobs there are instances on all nodes together, busy ones included."""
         return min(
-            sum(region.offers[name] for region in self.offering[name]) // count
+            sum(region.offers[name] for region in self.booked.usable(needs, self.offering[name])) // count
             for name, count in needs.functions.items()
         )
 
@@ -158,7 +195,8 @@ class Supply:
         """Whether the functions are loaded for one job or one whole gang, though they may be busy."""
         missing = needs.gang or 1
         for node in dict.fromkeys(region.node for region in self.offering[next(iter(needs.functions), "")]):
-            if jobs := jobs_served(needs, [region.offers for region in self.by_node[node] if not region.failed_before]):
+            loaded = [region.offers for region in self.on_node(node, needs) if not region.failed_before]
+            if jobs := jobs_served(needs, loaded):
                 missing -= min(jobs, self.room_if_empty(needs, node))
             if missing <= 0:
                 return True
@@ -213,7 +251,7 @@ class Supply:
             if not self.free[function]:
                 return 0, []
             candidates = [region for region in self.offering[function] if region.free[function]]
-        nodes = dict.fromkeys(region.node for region in _busiest_first(candidates))
+        nodes = dict.fromkeys(region.node for region in _busiest_first(self.booked.usable(needs, candidates)))
         room = self.room_if_empty if on_full_nodes else self.room
         if needs.gang and not (on_full_nodes and self.is_loaded(needs)):
             jobs = min(jobs, sum(min(room(needs, node), self._free_for(needs, node)) for node in nodes))
@@ -237,18 +275,18 @@ class Supply:
     def _free_for(self, needs: Shape, node: str) -> int:
         """For how many of the jobs the node has free instances or regions."""
         if needs.wants_whole_region:
-            return len(_free_whole_regions(needs, self.by_node[node]))
-        return jobs_served(needs, [region.free for region in self.by_node[node]])
+            return len(_free_whole_regions(needs, self.on_node(node, needs)))
+        return jobs_served(needs, [region.free for region in self.on_node(node, needs)])
 
     def _take(self, needs: Shape, node: str, jobs: int) -> list[PlannedRegion]:
         """Takes what so many jobs need from the node's free instances, and returns the regions that they will use."""
         if needs.wants_whole_region:
-            return _free_whole_regions(needs, self.by_node[node])[:jobs]
+            return _free_whole_regions(needs, self.on_node(node, needs))[:jobs]
         used = []
         for name, count in needs.functions.items():
             wanted = jobs * count
             self.free[name] -= wanted
-            for region in _busiest_first(self.by_node[node]):
+            for region in _busiest_first(self.on_node(node, needs)):
                 if taken := min(wanted, region.free.get(name, 0)):
                     region.free[name] -= taken
                     wanted -= taken

@@ -117,17 +117,17 @@ class _Reserver:
             if needs.image:
                 self._take(self._holding_image(node, needs)[0])
             for function, count in needs.functions.items():
-                self._take_instances(node, function, count)
+                self._take_instances(self._supply.on_node(node, needs), function, count)
         return True
 
     def _jobs_served_on(self, node: str, needs: Shape) -> int:
         if needs.image:
             return len(self._holding_image(node, needs))
-        return jobs_served(needs, [self._unreserved(region) for region in self._supply.by_node[node]])
+        return jobs_served(needs, [self._unreserved(region) for region in self._supply.on_node(node, needs)])
 
     def _holding_image(self, node: str, needs: Shape) -> list[PlannedRegion]:
         image = self._current_image(needs)
-        unreserved = (region for region in self._supply.by_node[node] if region not in self.reserved)
+        unreserved = (region for region in self._supply.on_node(node, needs) if region not in self.reserved)
         regions = (region for region in unreserved if can_be_taken_whole(region, needs))
         return [region for region in regions if image and image == (region.load or region.current.reported).image]
 
@@ -144,8 +144,8 @@ class _Reserver:
         region.promised = True
         return self.reserved.setdefault(region, Counter())
 
-    def _take_instances(self, node: str, function: str, count: int) -> None:
-        for region in self._supply.by_node[node]:
+    def _take_instances(self, regions: list[PlannedRegion], function: str, count: int) -> None:
+        for region in regions:
             if taken := min(count, self._unreserved(region)[function]):
                 self._take(region)[function] += taken
                 count -= taken

@@ -394,6 +394,9 @@ class SchedulerCore(Core):
     @handles
     def image_build_requested(self, event: image_builds.ImageBuildRequested) -> None:
         same = {name: getattr(event, name) for name in ("spec", "owner", "unix_user", "namespace")}
+        if self.advance_reservations.index.by_name and event.spec.rerun:
+            # A reservation may wait for this very image, and a build without a time limit could not use its nodes.
+            same["spec"] = event.spec.model_copy(update={"evictable": True})
         try:
             submitted = self._job_commands.submit(requests.SubmitJob(**same, key=f"image build {self.cause}"))
         except RefabError as refusal:

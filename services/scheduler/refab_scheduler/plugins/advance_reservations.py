@@ -19,6 +19,7 @@ from refab.plugins import (
     Plugin,
     Rejection,
     Shape,
+    Submission,
     format_duration,
     format_time,
 )
@@ -26,8 +27,10 @@ from refab.plugins import (
 CODE = "advance-reservation"
 """Also the key in `cycle.data` of a sentence about a reservation that has ruled out some node."""
 
+LIMITED_HOSTS = "not-booked/limited"
+
 TYPING_SECONDS = 60
-"""A suggested time limit leaves this long for acting on the advice, or half of the time that is left if that is less."""
+"""A suggested time limit leaves this long for acting on the advice, but at most half of the time that is left."""
 
 
 class ReservationFilter(Plugin):
@@ -46,14 +49,13 @@ class ReservationFilter(Plugin):
         """Remembers a node that this filter has ruled out. Another filter may rule out the last one."""
         if cycle.explaining and CODE not in cycle.data and not cycle.shape.reservation:
             reservation = self._culprit(cycle.shape, host)
-            cycle.data[CODE] = f"the reservation {reservation.name} keeps it off {host.node.name}"
+            where = ", ".join(_needed_devices(cycle.shape, host, reservation)) or host.node.name
+            cycle.data[CODE] = f"the reservation {reservation.name} keeps it off {where}"
 
     def _culprit(self, shape: Shape, host: Host) -> AdvanceReservation:
         """The earliest reservation in the way, unless only a later one holds a device of a kind that the job needs."""
         in_the_way = self.cluster.reservations_in_the_way(host, shape)
-        needs = {"gpu": bool(shape.gpus), "fpga": bool(shape.functions) or shape.wants_whole_region}
-        on_devices = (one for one in in_the_way if one.nodes or any(needs[device.kind] for device in one.devices))
-        return next(on_devices, in_the_way[0])
+        return next((one for one in in_the_way if one.nodes or _needed_devices(shape, host, one)), in_the_way[0])
 
     def _explain_others(self, shape: Shape, hosts: list[Host]) -> Rejection:
         """Names the reservation on the node that stays free for longest."""
@@ -87,6 +89,17 @@ class NotBooked(ReservationFilter):
     stage = 54
     lasting = True
 
+    def admit(self, submission: Submission) -> Rejection | str | None:
+        shape = submission.shape
+        if not shape.reservation:
+            return None
+        if refusal := self.cluster.reservation_refusal(shape):
+            return Rejection(refusal)
+        own = self.cluster.advance_reservations[shape.reservation]
+        if shape.longest > (left := own.end - max(own.start, self.cluster.now)):
+            return f"the reservation {own.name} has {format_duration(left)} left, and its end will cancel the job"
+        return None
+
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         cluster, shape = self.cluster, cycle.shape
         if not (cluster.advance_reservations or shape.reservation):
@@ -94,19 +107,27 @@ class NotBooked(ReservationFilter):
         if (change := cluster.next_reservation_in_the_way(shape)) is not None:
             cycle.retry_in(change - cluster.now)  # Nodes should not be kept free for a job that can no longer use them.
         room = cycle.room.copy()
-        ruled_out = []
+        limited = cycle.data[LIMITED_HOSTS] = []
         for host in self._restricted_hosts(shape, among):
-            usable = self._capacity(cluster.unbooked_part(host, shape), shape)
+            part = cluster.unbooked_part(host, shape)
+            capacity = self._capacity(part, shape)
+            is_elsewhere = shape.reservation and not self._is_on_reservation(host, shape)
             # If the whole node cannot hold the job either, the filter that knows why is left to say so.
-            if shape.reservation or usable < self._capacity(host.node, shape):
-                room[host.row] = usable
-                ruled_out.append(host)
-        cycle.data["booked hosts"] = ruled_out
-        if closed := [host for host in ruled_out if not room[host.row]]:
-            self._note(cycle, closed[0])
-            if shape.functions and not any(self._capacity(host.node, shape) for host in compress(cluster.hosts, room)):
-                return room * 0  # No image could be loaded on the other nodes, so the reservation is the real reason.
+            if is_elsewhere or capacity < self._capacity(host.node, shape):
+                room[host.row] = capacity
+                limited.append(host)
+                if not capacity or _loses_devices(shape, host.node, part):
+                    self._note(cycle, host)
+        if shape.functions and limited and not shape.reservation:
+            # A node without cards passes this filter. If only such nodes are left, the reservation is the real reason.
+            left = compress(cluster.hosts, room)
+            if not any(self._capacity(host.node, shape) for host in left):
+                return room * 0
         return room
+
+    def _is_on_reservation(self, host: Host, shape: Shape) -> bool:
+        own = self.cluster.advance_reservations.get(shape.reservation or "")
+        return bool(own and own.state == "active" and host.node.name in own.all_nodes and not own.failed)
 
     def _capacity(self, node: Node, shape: Shape) -> int:
         """How many such jobs the empty node would hold, given the best images."""
@@ -131,10 +152,10 @@ class NotBooked(ReservationFilter):
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape = cycle.shape
         if not shape.reservation:
-            return self._explain_others(shape, cycle.data["booked hosts"])
-        own = self.cluster.advance_reservations.get(shape.reservation)
-        if not own:
-            return Rejection(f"its reservation {shape.reservation} is over", code="reservation-ended")
+            return self._explain_others(shape, cycle.data[LIMITED_HOSTS])
+        if refusal := self.cluster.reservation_refusal(shape):
+            return Rejection(refusal, code="reservation-ended")
+        own = self.cluster.advance_reservations[shape.reservation]
         if own.state != "active":
             message = f"its reservation {own.name} starts at {format_time(own.start)}"
             return Rejection(message, "it starts then", code="reservation-not-started")
@@ -177,3 +198,19 @@ class UnbookedRoom(ReservationFilter):
         )
         message = f"its reservation {shape.reservation} has too little free for it"
         return Rejection(message, "it starts when running jobs end", code=code)
+
+
+def _needs_kind(shape: Shape, kind: str) -> bool:
+    """Whether the job needs a device of the kind, which is `gpu` or `fpga`."""
+    return bool(shape.gpus) if kind == "gpu" else bool(shape.functions) or shape.wants_whole_region
+
+
+def _needed_devices(shape: Shape, host: Host, reservation: AdvanceReservation) -> list[str]:
+    """The reservation's devices on the node that are of a kind which the job needs."""
+    return [str(one) for one in reservation.devices if one.node == host.node.name and _needs_kind(shape, one.kind)]
+
+
+def _loses_devices(shape: Shape, node: Node, part: Node) -> bool:
+    """Whether the part of the node lacks some of its devices of a kind that the job needs."""
+    loses_gpus = _needs_kind(shape, "gpu") and len(part.gpus) < len(node.gpus)
+    return loses_gpus or (_needs_kind(shape, "fpga") and len(part.devices) < len(node.devices))

@@ -103,6 +103,8 @@ class AdvanceReservation(Model):
     """The devices that it holds now. One that fails is replaced here."""
     failed: tuple[str, ...] = ()
     """Those of its nodes and devices that are out of service, and have not been replaced."""
+    unloadable: tuple[str, ...] = ()
+    """The cards on which its image has failed to load. It holds one only while there is no other."""
     grace: float
     """For how many seconds before `free_at` the jobs in its way are asked to stop."""
     load_seconds: float = 0

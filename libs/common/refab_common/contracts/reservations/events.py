@@ -13,7 +13,7 @@ class ReservationAdded(Event, wire_type="reservation-added"):
 class ReservationChanged(Event, wire_type="reservation-changed"):
     """An advance reservation has a new state, other devices, or another time for loading its image.
 
-    The reason's code is `preparing`, `started`, `devices-changed` or `load-estimated`.
+    The reason's code is `preparing`, `started`, `devices-changed`, `load-estimated` or `load-failed`.
     """
 
     reservation: AdvanceReservation
@@ -31,3 +31,11 @@ class ReservationLoadEstimated(Event, wire_type="reservation-load-estimated"):
 
     name: str
     seconds: float
+
+
+class ReservationLoadFailed(Event, wire_type="reservation-load-failed"):
+    """An advance reservation's image has failed to load on one of its cards several times."""
+
+    name: str
+    device: str
+    """The card, as `NODE/DEVICE`."""

@@ -2,10 +2,20 @@
 
 from typing import Annotated
 
-from refab_common.contracts.base import Command, Model, Query
+from pydantic import Field
+
+from refab_common.contracts.base import Command, Model, Query, Text, UserModel
 from refab_common.contracts.policy import DEFAULT_NAMESPACE
 from refab_common.contracts.reservations.description import AdvanceReservation, ReservationSpec
 from refab_common.contracts.sensitive import Sensitive
+
+
+class NewReservation(UserModel):
+    """The body of the HTTP request that adds an advance reservation."""
+
+    reservation: ReservationSpec
+    key: Text | None = Field(default=None, max_length=256)
+    """Makes the request safe to send again."""
 
 
 class AddReservation(Command[AdvanceReservation], wire_type="add-reservation"):

@@ -7,10 +7,10 @@ from refab_common.contracts.jobs import Shape
 from refab_common.contracts.reservations import AdvanceReservation
 from refab_common.contracts.resources import Allocation, Node
 from refab_common.core import Core, Records
-from refab_common.errors import Forbidden, NotFound, Refused
+from refab_common.errors import NotFound
 from refab_common.reservation_index import ReservationIndex
 from refab_common.tree import NodeInfo, millis
-from refab_common.units import format_duration, format_time
+from refab_common.units import format_time
 from refab_scheduler.domain.queues.table import QueueTable
 
 ENDED_KEPT = 200
@@ -59,26 +59,21 @@ class AdvanceReservations:
 
     def find(self, name: str) -> AdvanceReservation:
         if name not in self.records:
-            raise NotFound(f"there is no reservation {name!r}; `refab reservations list` shows those that there are")
+            raise NotFound(_unknown(name))
         return self.records[name].reservation
 
-    def check_job(self, shape: Shape) -> tuple[str, ...]:
-        """Raises an error if the job names a reservation that it cannot use. Otherwise it returns any warnings."""
-        if not shape.reservation:
-            return ()
-        reservation = self.find(shape.reservation)
-        name = reservation.name
+    def refusal(self, shape: Shape) -> str | None:
+        """Why the job cannot use the reservation that it names. None if it can, or if it names none."""
+        if not (name := shape.reservation):
+            return None
+        if name not in self.records:
+            return _unknown(name)
+        reservation = self.records[name].reservation
         if reservation.is_over:
-            raise Refused(f"{describe_end(reservation)}; leave out --reservation, or name another")
+            return f"{describe_end(reservation)}; submit the job without --reservation, or with another"
         if not reservation.is_for(shape):
-            raise Forbidden(
-                f"the reservation {name} is not for {shape.owner} or for the namespace {shape.namespace}; "
-                "`refab reservations list` shows who may use it"
-            )
-        left = reservation.end - max(reservation.start, self._core.now)
-        if shape.longest > left:
-            return (f"the reservation {name} has {format_duration(left)} left, and its end will cancel the job",)
-        return ()
+            return f"the reservation {name} is for other users; `refab reservations list` shows who may use it"
+        return None
 
     def allocations_on(self, node_info: NodeInfo) -> ShapedAllocations:
         """The allocations that take CPUs and memory of the node, each with its shape."""
@@ -98,7 +93,7 @@ class AdvanceReservations:
         """
         index, at = self.index, self._core.now + wait
         in_the_way = index.in_the_way(node.name, shape, at)
-        if not index.may_use_node(node.name, shape, at) or (in_the_way and _needs_whole_node(shape)):
+        if not index.may_use_node(node.name, shape, at) or (in_the_way and shape.exclusive):
             return node.model_copy(update={"cpus": 0, "memory_bytes": 0, "gpus": (), "devices": ()})
         cpus, memory = node.cpus, node.memory_bytes
         for reservation in in_the_way:
@@ -110,7 +105,7 @@ class AdvanceReservations:
             cpus = min(cpus, node.cpus - withheld_cpus)
             memory = min(memory, node.memory_bytes - withheld_memory)
         # The default amounts of several reservations can add up to more than a small node has.
-        own = index.by_name.get(shape.reservation or "")
+        own = index.of(shape)
         least_cpus, least_memory = own.set_aside_on(node) if own else (0, 0)
         usable = {
             "cpus": max(cpus, least_cpus),
@@ -122,7 +117,7 @@ class AdvanceReservations:
 
     def _leaves_before(self, shape: Shape, reservations: list[AdvanceReservation], now: float) -> bool:
         """Whether a job of the shape that runs now is sure to be gone when these reservations start."""
-        if own := self.index.by_name.get(shape.reservation or ""):
+        if own := self.index.of(shape):
             return all(own.end <= other.start for other in reservations)
         return all(now < other.last_start_for(shape) for other in reservations)
 
@@ -157,10 +152,6 @@ def unused_part(reservation: AdvanceReservation, node: Node, allocations: Shaped
     return max(0, cpus - sum(one.cpus for one in own)), max(0, memory - sum(one.memory_bytes for one in own))
 
 
-def _needs_whole_node(shape: Shape) -> bool:
-    return bool(getattr(shape, "exclusive", False))
-
-
 def device_names(allocation: Allocation) -> set[str]:
     """The FPGA cards and the GPUs of which the allocation has a part."""
     return {device for device, _ in allocation.regions} | {part.gpu for part in allocation.gpus}
@@ -169,3 +160,7 @@ def device_names(allocation: Allocation) -> set[str]:
 def describe_end(reservation: AdvanceReservation) -> str:
     how = {"ended": "ended", "released": "was released for lack of jobs", "removed": "was removed"}[reservation.state]
     return f"the reservation {reservation.name} {how} at {format_time(reservation.ended_at or 0)}"
+
+
+def _unknown(name: str) -> str:
+    return f"there is no reservation {name!r}; `refab reservations list` shows those that there are"

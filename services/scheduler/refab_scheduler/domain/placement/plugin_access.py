@@ -130,6 +130,9 @@ class PluginCluster(NodeCache):
     def advance_reservations(self) -> Mapping[str, AdvanceReservation]:
         return self._advance_reservations.index.by_name
 
+    def reservation_refusal(self, shape: Shape) -> str | None:
+        return self._advance_reservations.refusal(shape)
+
     def booked_hosts(self) -> Iterable[Host]:
         return [self.host(name) for name in self._advance_reservations.index.by_node if name in self.row]
 

@@ -34,6 +34,8 @@ STARTING = Rejection("its resources are being allocated", "it starts in a moment
 NOT_DUE = "it has not waited long enough for a reservation, so others may go first; a short --time brings that forward"
 PREEMPTS = "jobs of a lower priority will be ended for it, unless room comes free first"
 RELEASE = "check what it has done so far; `refab release {id}` runs it again"
+BOOKED = "advance-reservation"
+"""The code of the filters for advance reservations. Under this key they note in `cycle.data` what they ruled out."""
 MOST_SUGGESTIONS = 4
 LATEST_TIME = 2.0**37
 """Later times cannot be written as dates."""
@@ -128,6 +130,8 @@ class Explainer:
         rejection, deferred = verdict.rejection, queue.record.deferred
         if deferred and (rejection.code or "").startswith(("function-", "regions-", "image-not-built")):
             rejection = replace(rejection, code=deferred.code, message=deferred.message)
+        if verdict.cycle and rejection.code != BOOKED and (booked := verdict.cycle.data.get(BOOKED)):
+            rejection = replace(rejection, message=f"{rejection.message}; {booked}")
         if verdict.cycle and verdict.cycle.suitable is not None and not verdict.cycle.due:
             rejection = replace(rejection, advice=NOT_DUE)
         if nodes := queue.record.clearing:

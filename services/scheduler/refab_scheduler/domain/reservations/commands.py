@@ -74,7 +74,9 @@ class ReservationCommands:
             raise Refused(f"{allowed}, not {format_duration(spec.duration)}; book less, or ask an operator")
         if (ahead := namespace.max_reservation_ahead) is not None and spec.start > self._core.now + ahead:
             allowed = f"the namespace {name} allows reservations that start up to {format_duration(ahead)} ahead"
-            raise Refused(f"{allowed}, which is by {format_time(self._core.now + ahead)}; book later, or ask an operator")
+            raise Refused(
+                f"{allowed}, which is by {format_time(self._core.now + ahead)}; book later, or ask an operator"
+            )
         if (spec.release_after or 0) > (most := self._settings.reservation_release_after):
             raise Refused(f"only an operator may keep an unused reservation for more than {format_duration(most)}")
 

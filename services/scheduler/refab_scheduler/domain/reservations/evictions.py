@@ -29,11 +29,13 @@ class ReservationEvictions:
         nodes = [node for node in reservation.all_nodes if node in self._allocations.nodes.row]
         if victims := [victim for node in nodes for victim in self._victims(reservation, node)]:
             grace = min(reservation.grace, max(SHORTEST_GRACE_SECONDS, reservation.free_at - self._core.now))
-            message = f"evicted for the reservation {reservation.name}, which starts at {format_time(reservation.start)}"
+            message = (
+                f"evicted for the reservation {reservation.name}, which starts at {format_time(reservation.start)}"
+            )
             self._outcomes.evict(victims, Reason(code="advance-reservation", message=message), grace, is_timed=True)
 
     def _victims(self, reservation: AdvanceReservation, node: str) -> list[LiveAllocation]:
-        """The jobs on its devices, and then as few others as it takes to free the CPUs and memory that it sets aside."""
+        """The jobs on its devices, and then others until the CPUs and memory that it sets aside are free."""
         staying = [one for one in self._allocations.on(node) if self._would_stay(one, reservation)]
         victims = [one for one in staying if holds_part_of(reservation, one) and not _is_own(one, reservation)]
         staying = [one for one in staying if one not in victims]
@@ -49,7 +51,7 @@ class ReservationEvictions:
         shape = allocation.queue.shape
         if shape.local or allocation.placed.leaving or not allocation.jobs:
             return False  # The dispatcher gives an idle allocation no job that would be in the way.
-        if own := self._reservations.index.by_name.get(shape.reservation or ""):
+        if own := self._reservations.index.of(shape):
             return own.end > reservation.start
         if shape.reservation:
             return False  # Its reservation is over, so it is being cancelled.

@@ -8,6 +8,7 @@ from refab_common.contracts.reservations import AdvanceReservation, BookedDevice
 from refab_common.contracts.resources import Node
 from refab_common.core import Core, Records, handles
 from refab_common.errors import NotFound
+from refab_common.indexes import Indexes
 from refab_common.units import format_duration
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.attempts.actions import JobActions
@@ -119,9 +120,13 @@ class ReservationLifecycle:
         self._reservations.save(ended)
         self._core.emit(contracts.ReservationEnded(reservation=ended))
         for submission in list(self._store.submissions.values()):
-            if submission.spec.reservation == ended.name:
+            indexes = Indexes()
+            for shape in submission.shapes:  # An update may have given the reservation to only some jobs of an array.
+                if self._queues.by_id[shape].shape.reservation == ended.name:
+                    indexes |= submission.with_shape(submission.indexes, shape)
+            if indexes:
                 submission.broken = Reason(code="reservation-ended", message=describe_end(ended))
-                self._actions.apply("cancel", submission, submission.indexes, submission.changed_by)
+                self._actions.apply("cancel", submission, indexes, submission.changed_by)
         self._reconsider_jobs(ended)
         return ended
 
@@ -150,6 +155,12 @@ class ReservationLifecycle:
 
     # Failures
 
+    @handles
+    def load_failed(self, event: contracts.ReservationLoadFailed) -> None:
+        if reservation := self._reservations.index.by_name.get(event.name):
+            message = f"its image does not load on {event.device}"
+            self._change(reservation, "load-failed", message, unloadable=(*reservation.unloadable, event.device))
+
     def _replace_failed_devices(self, reservation: AdvanceReservation) -> None:
         selector = self.selector(reservation.spec)
         start, end = max(self._core.now, reservation.start), reservation.end
@@ -163,14 +174,15 @@ class ReservationLifecycle:
         for position, device in enumerate(reservation.devices):
             kept = devices[:position] + devices[position + 1 :]
             original = self._original(reservation, position, selector)
+            problem = selector.problem(device, end)
             if original and original != device and selector.is_available(original, kept, start, end):
                 devices[position] = original
                 notes.append(f"{original} is in service again, and replaces {device}")
-            elif problem := selector.problem(device, end):
-                if replacement := selector.replacement(device, kept, start, end):
+            elif problem or str(device) in reservation.unloadable:
+                if replacement := selector.replacement(device, kept, start, end, reservation.unloadable):
                     devices[position] = replacement
-                    notes.append(f"{replacement} replaces {device}, because {problem}")
-                else:
+                    notes.append(f"{replacement} replaces {device}, because {problem or 'the image does not load'}")
+                elif problem:
                     failed.append(str(device))
         if tuple(failed) != reservation.failed:
             notes.append(f"nothing can replace {', '.join(failed)}" if failed else "all of it is in service")

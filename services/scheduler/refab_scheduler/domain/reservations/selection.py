@@ -114,11 +114,12 @@ class ResourceSelector:
         raise Overlap(f"only {len(chosen)} of the {plural(count, 'device')} can be booked then: {conflicts[0]}")
 
     def replacement(
-        self, device: BookedDevice, kept: Sequence[BookedDevice], start: float, end: float
+        self, device: BookedDevice, kept: Sequence[BookedDevice], start: float, end: float, avoided: Sequence[str]
     ) -> BookedDevice | None:
         """Another device of the same type that the reservation could hold beside those that it has `kept`."""
         alike = (one for one in self._all_devices() if (one.kind, one.type) == (device.kind, device.type))
-        return next((one for one in sorted(alike, key=self._cost) if self.is_available(one, kept, start, end)), None)
+        candidates = sorted((one for one in alike if str(one) not in avoided), key=self._cost)
+        return next((one for one in candidates if self.is_available(one, kept, start, end)), None)
 
     def is_available(self, device: BookedDevice, kept: Sequence[BookedDevice], start: float, end: float) -> bool:
         if device in kept or self.problem(device, end) or self._image_problem(device):
@@ -191,7 +192,9 @@ class ResourceSelector:
     # What other reservations hold
 
     def _others_on(self, node: str, start: float, end: float) -> list[AdvanceReservation]:
-        return [one for one in self.index.by_node.get(node, []) if one.name != self.spec.name and one.overlaps(start, end)]
+        return [
+            one for one in self.index.by_node.get(node, []) if one.name != self.spec.name and one.overlaps(start, end)
+        ]
 
     def _conflict(self, device: BookedDevice, chosen: Sequence[BookedDevice], start: float, end: float) -> str | None:
         others = self._others_on(device.node, start, end)
