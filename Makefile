@@ -50,7 +50,7 @@ test-deploy: setup ## Rehearse the Compose files, the image and the doctor witho
 test-api: setup ## Send the HTTP API generated requests; SEED=N and EXAMPLES=N give others and more
 	$(BIN)/pytest --timeout 3000 --capture no tests/api $(ARGS)
 
-test-tools: setup ## Test with MinIO, Apptainer, micromamba and Snakemake, which are slow to fetch
+test-tools: setup ## Test with MinIO, Apptainer, micromamba, Snakemake and Jupyter, which are slow to fetch
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt s3fs
 	$(BIN)/pytest --timeout 900 tests/tools $(ARGS)
 

@@ -82,6 +82,14 @@ def test_it_runs_jobs_and_ships_their_output(cluster):
     assert run(cluster, "true", gang=2).counts["succeeded"] == 2
 
 
+def test_entering_one_of_its_jobs_is_refused_with_the_advice_to_upgrade(cluster):
+    id = cluster.client.submit(["sleep", "600"], folder="/").id
+    cluster.await_state(id, "running")
+    refused = cluster.refab("exec", id, "--", "true", check=False)
+    cluster.client.cancel(id)
+    assert (refused.returncode, "upgrade that worker" in refused.stderr) == (1, True)
+
+
 def test_it_ends_a_job_that_is_cancelled(cluster):
     id = cluster.client.submit(["sleep", "600"], folder="/").id
     cluster.await_state(id, "running")

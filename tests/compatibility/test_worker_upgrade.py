@@ -51,6 +51,8 @@ def test_running_jobs_survive_the_upgrade_of_their_worker(tmp_path):
             worker = start_worker({})
             client.cancel(jobs[-1])
             cluster.await_state(jobs[-1], "cancelled")
+            # An old launcher would die of the order to run a command, and its job with it.
+            assert "before its worker was upgraded" in cluster.refab("exec", jobs[0], "true", check=False).stderr
             (tmp_path / "go").touch()
             for job in jobs:
                 client.wait(job, timeout=90)

@@ -14,6 +14,7 @@ import pytest
 from refab import Client
 from refab_common.units import MIB
 from support.cluster import LocalCluster
+from support.entering import first_line, running
 from support.tools import find_tool
 from support.unix_users import needs_root, open_folder
 from support.waiting import wait_until
@@ -92,6 +93,21 @@ def test_a_containers_peak_is_measured_and_a_cancel_leaves_nothing(local, image,
     assert not [process for process in psutil.process_iter(["cmdline"]) if script in (process.info["cmdline"] or ())]
 
 
+@pytest.mark.skipif("TEST_CONTAINER_RUNTIME" in os.environ, reason="only Apptainer's containers can be entered")
+def test_a_command_and_a_forward_reach_into_a_container(local, image, tmp_path):
+    listen = 'socket(S, AF_INET, SOCK_STREAM, 0); bind(S, pack_sockaddr_in(0, inet_aton("127.0.0.1"))); listen(S, 1);'
+    script = f'use Socket; {listen} syswrite(STDOUT, "ready"); accept(C, S); syswrite(C, "hi"); sleep 600'
+    options = {"container": image, "function": "gzip", "folder": tmp_path, "env": {"GREETING": "hello"}}
+    with running(local.client, ["perl", "-e", script], **options) as id:
+        assert (
+            local.client.exec(id, "cat /whose; echo $GREETING $PWD").stdout
+            == f"the image's\nhello {tmp_path}\n".encode()
+        )
+        assert gzip.decompress(local.client.exec(id, ["perl", "-e", USE_DEVICE]).stdout) == b"data"
+        with local.client.open_port(id, *local.client.ports(id)) as channel:
+            assert first_line(channel) == "hi"
+
+
 def test_a_container_is_asked_for_its_checkpoint(local, image, tmp_path):
     script = "cat state && exit; trap 'echo saved > state; exit 0' USR1; while :; do sleep 0.1; done"
     options = {"checkpoint": "state", "checkpoint_signal": "USR1", "time": "3s", "retries": 1}
@@ -135,5 +151,7 @@ def test_a_conda_environment_is_activated_and_a_missing_one_fails_the_job(local,
     for environment in ("ml", str(prefix)):
         job = run(local, ["tool", "$a b"], conda=environment, folder=tmp_path)
         assert local.client.logs(job.id) == f"$a b ran {prefix}\n".encode()
+    with running(local.client, conda="ml", folder=tmp_path) as id:
+        assert local.client.exec(id, ["tool", "entered"]).stdout == f"entered ran {prefix}\n".encode()
     job = run(local, ["touch", "bare"], conda="absent", folder=tmp_path)
     assert (job.exit_code, os.listdir(tmp_path)) == (127, [])

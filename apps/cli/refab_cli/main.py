@@ -21,8 +21,8 @@ class _Commands(LazyGroup):
     # The modules are imported in this order until the command is found, so the most frequent commands come first.
     modules = (
         "submitting operations.serving jobs queue explaining job_control updates cluster usage workflows nodes "
-        "devices images events namespaces pools accounts observers reservations slurm simulate operations.backup "
-        "operations.deploy"
+        "devices images events namespaces pools accounts observers entering reservations slurm simulate "
+        "operations.backup operations.deploy"
     )
 
 

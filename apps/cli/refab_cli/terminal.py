@@ -1,4 +1,4 @@
-"""Connects the user's terminal to a job's, for `refab run --pty`."""
+"""Connects the user's terminal to a job's, for `refab run --pty` and `refab exec --pty`."""
 
 import os
 import select
@@ -8,8 +8,9 @@ import termios
 import threading
 import time
 import tty
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from refab import Client, OutputLost, RefabError, Terminal, Unreachable
 from refab_cli.following import PendingNotices
@@ -24,7 +25,7 @@ PAUSE_SECONDS = 0.2
 
 
 def describe_terminal(idle_timeout: str | None) -> Terminal:
-    fields: dict[str, float] = dict(zip(("rows", "columns"), _size() or (), strict=False))
+    fields: dict[str, float] = dict(zip(("rows", "columns"), window_size() or (), strict=False))
     if idle_timeout is not None:
         fields["idle_timeout"] = parse_duration(idle_timeout)
     return checked(Terminal, **fields)
@@ -44,9 +45,9 @@ def relay_terminal(client: Client, id: str) -> bool:
         time.sleep(pause)
     if not job.attempts:
         return True
-    keyboard = _Keyboard(client, id)
+    keyboard = Keyboard(partial(client.write_terminal, id))
     try:
-        with _raw_mode(), keyboard.attached():
+        with raw_mode(), keyboard.attached():
             for data in _screen(client, id, job.attempts[-1].number):
                 sys.stdout.buffer.write(data)
                 sys.stdout.buffer.flush()
@@ -82,7 +83,7 @@ def _screen(client: Client, id: str, attempt: int) -> Iterator[bytes]:
 
 
 @contextmanager
-def _raw_mode() -> Iterator[None]:
+def raw_mode() -> Iterator[None]:
     if not os.isatty(STDIN):
         yield
         return
@@ -95,7 +96,7 @@ def _raw_mode() -> Iterator[None]:
             termios.tcsetattr(STDIN, termios.TCSADRAIN, saved)
 
 
-def _size() -> tuple[int, int] | None:
+def window_size() -> tuple[int, int] | None:
     for descriptor in range(3):
         with suppress(OSError):
             if all(size := os.get_terminal_size(descriptor)):
@@ -103,15 +104,15 @@ def _size() -> tuple[int, int] | None:
     return None
 
 
-class _Keyboard:
+class Keyboard:
     """A thread that sends the user's keys, and changes of the window's size, to the job.
 
     The main thread prints the job's output. It changes only `has_new_output` here.
     """
 
-    def __init__(self, client: Client, id: str) -> None:
-        self._client = client
-        self._id = id
+    def __init__(self, write: Callable[[bytes, int, tuple[int, int] | None], object]) -> None:
+        """`write` takes keys, the number of keys before them, and the window's size if that has changed."""
+        self._write = write
         self._is_terminal = os.isatty(STDIN)
         self._typed = 0
         """How many bytes have been sent, so that the worker can recognise keys that are sent twice."""
@@ -159,7 +160,7 @@ class _Keyboard:
         if self._resizes in ready:
             os.read(self._resizes, 4096)
             ready.remove(self._resizes)
-            if size := _size():
+            if size := window_size():
                 self._send(b"", size)
         return bool(ready)
 
@@ -175,7 +176,7 @@ class _Keyboard:
     def _send(self, keys: bytes, size: tuple[int, int] | None = None) -> None:
         while not self._is_over.is_set():
             try:
-                self._client.write_terminal(self._id, keys, self._typed, size)
+                self._write(keys, self._typed, size)
             except Unreachable:  # The main thread decides when the cluster has been unreachable for too long.
                 self._is_over.wait(PAUSE_SECONDS)
             else:

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from refab.calls.submitting import PartlySubmitted
+    from refab.channel import Channel
     from refab.client import Client, OutputLost
+    from refab.port_forward import PortForward
     from refab.workflow import Workflow
     from refab_common.contracts.cluster import ImageConfig
     from refab_common.contracts.jobs import Job, JobSpec, Terminal
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BadInput",
+    "Channel",
     "Client",
     "Forbidden",
     "ImageConfig",
@@ -21,6 +24,7 @@ __all__ = [
     "NotFound",
     "OutputLost",
     "PartlySubmitted",
+    "PortForward",
     "RefabError",
     "Refused",
     "Terminal",
@@ -29,6 +33,8 @@ __all__ = [
 ]
 
 _MODULES = {
+    "Channel": "refab.channel",
+    "PortForward": "refab.port_forward",
     "Client": "refab.client",
     "OutputLost": "refab.client",
     "PartlySubmitted": "refab.calls.submitting",

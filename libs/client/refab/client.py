@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, get_args
 
 from refab.calls.accounts import AccountCalls
 from refab.calls.attempts import LATEST_ATTEMPTS
+from refab.calls.entering import EnteringCalls
 from refab.calls.hardware import HardwareCalls
 from refab.calls.hosts import HostCalls
 from refab.calls.job_control import JobControlCalls, States
@@ -48,6 +49,7 @@ log = logging.getLogger(__name__)
 
 class Client(
     AccountCalls,
+    EnteringCalls,
     HardwareCalls,
     HostCalls,
     JobControlCalls,

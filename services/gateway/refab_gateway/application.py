@@ -35,11 +35,11 @@ from refab_gateway.routes import (
     pools,
     reservations,
     submissions,
-    terminals,
     updates,
     usage,
     workflows,
 )
+from refab_gateway.routes.interactive import channels, terminals
 from refab_gateway.settings import GatewaySettings
 
 _MODULES = (
@@ -48,6 +48,7 @@ _MODULES = (
     job_control,
     updates,
     terminals,
+    channels,
     usage,
     workflows,
     cluster,

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from nats.aio.client import Client
 from pydantic_core import PydanticSerializationError
 
+from refab_common.bus.encryption import KeyPair
 from refab_common.bus.rpc import ask
 from refab_common.contracts.base import Reply, Request
 from refab_common.errors import BadInput, Unreachable
@@ -44,6 +45,8 @@ class Backend:
     """By user: the limit on checks of uploaded images, each of which takes a thread and a copy of the file."""
     replies: Counter[int] = field(default_factory=Counter)
     """How many replies have been sent with each HTTP status."""
+    keys: KeyPair = field(default_factory=KeyPair)
+    """For the encrypted calls to workers' channels."""
 
     def check_bus(self) -> None:
         if not self.bus.is_connected:

@@ -21,16 +21,18 @@ from refab_common.bus.streams import Session
 from refab_common.contracts.base import Done, Request
 from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.health import GetVitals, Vitals
+from refab_common.contracts.requests.channels import EncryptedCall, EncryptedReply, GetPublicKey, PublicKey
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.core import handles
 from refab_common.errors import Refused
 from refab_common.runtime.process import serve_terms
-from refab_common.runtime.service import Service, SessionTask
+from refab_common.runtime.service import Service, SessionTask, handles_unlocked
 from refab_common.runtime.waiters import EVERY_COMMIT
 from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.storage.store import Position
 from refab_common.subjects import HEARTBEATS, token
 from refab_common.system.sockets import remove_socket_folder
+from refab_worker.channels.manager import ChannelManager
 from refab_worker.devices.access import DeviceAccess
 from refab_worker.devices.hardware import Hardware, Preloads
 from refab_worker.devices.manager import DeviceManager
@@ -104,6 +106,7 @@ class Worker(Service[WorkerCore]):
         transfer = FileTransfer(self.folder / "cache", staging.cache_size, partial(self._ask, retry_timeout=0))
         self._staging = StagingManager(staging, context, self._launchers, transfer, self.notify)
         self._terminals = Terminals(core.allocations, self._launchers, self._spool, self.until)
+        self._channels = ChannelManager(context, self._launchers, self._staging)
         self._performers: dict[type, Callable[[Any], object]] = {
             effects.Launch: self._staging.launch,
             effects.Adopt: self._staging.adopt,
@@ -138,6 +141,7 @@ class Worker(Service[WorkerCore]):
         try:
             await super().run()
         finally:
+            self._channels.close()
             self._launchers.close()
 
     async def prepare(self) -> None:
@@ -198,6 +202,14 @@ class Worker(Service[WorkerCore]):
     async def write_terminal(self, query: WriteTerminal) -> Done:
         await self._terminals.write(query)
         return Done()
+
+    @handles_unlocked
+    async def get_public_key(self, query: GetPublicKey) -> PublicKey:
+        return PublicKey(key=self._channels.keys.public_key)
+
+    @handles_unlocked
+    async def answer_encrypted_call(self, request: EncryptedCall) -> EncryptedReply:
+        return await self._channels.answer(request)
 
     async def _wake_queries(self) -> None:
         """Makes the queries that wait for a terminal check their conditions again."""

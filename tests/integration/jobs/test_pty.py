@@ -6,8 +6,7 @@ import select
 import signal
 import subprocess
 import sys
-import termios
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -23,12 +22,11 @@ from refab_worker.launcher.attempt import Attempt
 from refab_worker.launcher.gauges import ProcGauge
 from refab_worker.launcher.program import Program
 from support.cluster import LocalCluster
+from support.terminal_window import window_with
 from support.waiting import wait_until
 
 RUN = [sys.executable, "-m", "refab_cli", "run", "--pty"]
 BASH = ["--env", "PS1=ready> ", "--", "bash", "--norc", "+o", "history"]
-# What a terminal emulator does for its shell: a session of its own, with stdin as its controlling terminal.
-LOG_IN = [sys.executable, "-Sc", "import os, sys; os.login_tty(os.dup(0)); os.execv(sys.argv[1], sys.argv[1:])"]
 
 
 @pytest.fixture(scope="module")
@@ -39,50 +37,13 @@ def local(tmp_path_factory):
         yield cluster
 
 
-class Window:
-    def __init__(self, local, arguments):
-        self.master, self.slave = os.openpty()
-        termios.tcsetwinsize(self.master, (31, 101))
-        self.modes, self.unread = termios.tcgetattr(self.slave), b""
-        self.process = subprocess.Popen([*LOG_IN, *RUN, *arguments], stdin=self.slave, env=local.env)
-
-    def type(self, keys):
-        os.write(self.master, keys.encode())
-
-    def expect(self, text):
-        while text.encode() not in self.unread:
-            assert select.select([self.master], [], [], 30)[0], f"waited for {text!r}, and saw {self.unread!r}"
-            self.unread += os.read(self.master, 65536)
-        self.unread = self.unread.partition(text.encode())[2]
-
-    def hang_up(self):
-        os.close(self.master)
-        self.master = None
-
-    @property
-    def is_as_it_was(self):
-        return termios.tcgetattr(self.slave) == self.modes
-
-
-@contextmanager
-def window_with(local, *arguments):
-    window = Window(local, arguments)
-    try:
-        yield window
-    finally:
-        window.process.kill()
-        window.process.wait()
-        for descriptor in filter(None, (window.master, window.slave)):
-            os.close(descriptor)
-
-
 def last_job(local):
     local.client.wait(id := local.client.jobs()[-1].id)
     return local.client.job(id)
 
 
 def test_shell_gets_keys_sizes_and_ctrl_c_and_outlasts_the_gateway(local):
-    with window_with(local, "--device-type", "emu", *BASH) as window:
+    with window_with(local, "run", "--pty", "--device-type", "emu", *BASH) as window:
         window.expect("ready> ")
         assert not window.is_as_it_was
         window.type("stty size; echo $REFAB_DEVICES\r")
@@ -90,7 +51,7 @@ def test_shell_gets_keys_sizes_and_ctrl_c_and_outlasts_the_gateway(local):
         window.expect("fpga0")
         window.expect("ready> ")  # Before a prompt, readline writes back the size that it has just read.
 
-        termios.tcsetwinsize(window.master, (40, 132))
+        window.resize(40, 132)
         window.type('until [ "$(stty size)" = "40 132" ]; do sleep 0.01; done; echo re""sized\r')
         window.expect("resized")
         window.type("sh -c 'echo a\"\"sleep; exec sleep 600'\r")
@@ -106,7 +67,7 @@ def test_shell_gets_keys_sizes_and_ctrl_c_and_outlasts_the_gateway(local):
 
 
 def test_ctrl_c_cancels_a_job_that_still_waits(local):
-    with window_with(local, "--device-type", "absent", *BASH) as window:
+    with window_with(local, "run", "--pty", "--device-type", "absent", *BASH) as window:
         window.expect("is pending")
         window.type("\x03")
         assert window.process.wait() == 130
@@ -114,7 +75,7 @@ def test_ctrl_c_cancels_a_job_that_still_waits(local):
 
 
 def test_hang_up_cancels_the_job(local):
-    with window_with(local, *BASH) as window:
+    with window_with(local, "run", "--pty", *BASH) as window:
         window.expect("ready> ")
         window.hang_up()
         assert window.process.wait() != 0
@@ -122,7 +83,7 @@ def test_hang_up_cancels_the_job(local):
 
 
 def test_sigterm_cancels_the_job_and_restores_the_terminal(local):
-    with window_with(local, *BASH) as window:
+    with window_with(local, "run", "--pty", *BASH) as window:
         window.expect("ready> ")
         window.process.terminate()
         window.expect("cancelled job")
@@ -131,7 +92,9 @@ def test_sigterm_cancels_the_job_and_restores_the_terminal(local):
 
 
 def test_silence_hangs_up_a_job_that_ignores_sigterm_as_a_shell_does(local):
-    with window_with(local, "--idle-timeout", "300ms", "--", "sh", "-c", "trap '' TERM; exec sleep 600") as window:
+    with window_with(
+        local, "run", "--pty", "--idle-timeout", "300ms", "--", "sh", "-c", "trap '' TERM; exec sleep 600"
+    ) as window:
         assert window.process.wait() != 0
         window.expect("refab: job")
         assert window.is_as_it_was

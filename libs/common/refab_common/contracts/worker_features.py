@@ -5,9 +5,8 @@ its *features*, and a job that needs one waits for a node that has it. A feature
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from refab_common.contracts.resources import Node
 from refab_common.errors import Refused
 
 if TYPE_CHECKING:
@@ -24,6 +23,7 @@ class WorkerFeature(NamedTuple):
 WORKER_FEATURES: dict[str, WorkerFeature] = {
     "signals": WorkerFeature("send signals to jobs", lambda spec: spec.signal),
     "change-time-limit": WorkerFeature("change the time limit of a running job"),
+    "channels": WorkerFeature("run commands in a job or forward its ports"),
 }
 """All that a worker of this release reports."""
 
@@ -32,7 +32,15 @@ def features_needed_by(spec: "JobSpec") -> tuple[str, ...]:
     return tuple(name for name, one in WORKER_FEATURES.items() if one.is_needed_by and one.is_needed_by(spec))
 
 
-def check_feature(node: Node, name: str) -> None:
+class _NodeOrItsView(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def features(self) -> tuple[str, ...]: ...
+
+
+def check_feature(node: _NodeOrItsView, name: str) -> None:
     """Refuses a command to a running job if the worker on its node is too old to carry it out."""
     if name not in node.features:
         ability = WORKER_FEATURES[name].ability

@@ -1,9 +1,11 @@
-"""Provides folders with short paths for Unix sockets, whose paths must fit in 108 bytes."""
+"""Provides folders with short paths for Unix sockets, whose paths must fit in 108 bytes, and resets connections."""
 
 import hashlib
 import os
 import shutil
+import socket
 import stat
+import struct
 from pathlib import Path
 
 from refab_common.errors import RefabError
@@ -34,6 +36,11 @@ def remove_socket_folder(key: Path) -> None:
     folder = _folder_of(key)
     if _is_private(folder):
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def reset_on_close(connection: socket.socket, enabled: bool = True) -> None:
+    """Makes the peer of a TCP connection see an error when it is closed, and not an orderly end."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", enabled, 0))
 
 
 def _folder_of(key: Path) -> Path:

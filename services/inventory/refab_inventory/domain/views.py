@@ -43,6 +43,7 @@ def node_view(node_info: NodeInfo) -> NodeView:
         gpu_models=tuple(dict.fromkeys(gpu.model for gpu in node.gpus)),
         isolation=node.isolation,
         taints=node.taints,
+        features=node.features,
     )
 
 

@@ -22,6 +22,7 @@ from refab_common.contracts.pools import PILOT_MARK
 from refab_common.system.processes import LOCAL_CLUSTER_MARK
 from refab_worker.domain.core import WorkerSettings
 from refab_worker.isolation.memory_cgroups import CgroupLocation
+from refab_worker.launcher import signs
 
 PACKAGE_FOLDERS = sorted({str(Path(package.__path__[0]).parent) for package in (refab_worker, refab_common)})
 LAUNCHER_CODE = f"import sys; sys.path += {PACKAGE_FOLDERS!r}; from refab_worker.launcher.main import main; main()"
@@ -61,6 +62,8 @@ class LauncherConnection(asyncio.Protocol):
         """The callback for the launcher's signs. It is set while the launcher serves an allocation."""
         self.paused = False
         """While this is set, orders are held back until `order_first` is called."""
+        self.can_exec = process is not None
+        """Whether the launcher knows the order `exec`. One that an earlier worker started says so with a sign."""
         self._on_lost = on_lost
         self._transport: asyncio.WriteTransport | None = None
         self._unsent = b""
@@ -95,6 +98,7 @@ class LauncherConnection(asyncio.Protocol):
             transport.close()
 
     def data_received(self, data: bytes) -> None:
+        self.can_exec |= signs.CAN_EXEC in data
         if self.on_signs:
             self.on_signs(data)
 

@@ -105,6 +105,10 @@ class LauncherPool:
         runners = self._live_runners()
         return next((one for one in runners if one.journal.current and one.journal.current.job == job), None)
 
+    def refresh(self, runner: AllocationRunner) -> None:
+        """Reads the runner's journal now, without waiting for a sign."""
+        self._read_journal(runner)
+
     def busy_pids(self) -> list[int]:
         return [runner.connection.pid for runner in self._live_runners() if runner.connection.pid]
 

@@ -8,10 +8,11 @@ from refab_common.system.folders import remove_tree
 from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choose_user
 from refab_worker.launcher import processes
 from refab_worker.launcher.device_sockets import DeviceSockets
+from refab_worker.launcher.exec_commands import ExecCommands, ExecRequest, JobContext, refuse
 from refab_worker.launcher.gauges import Gauge
 from refab_worker.launcher.limits import NEVER, Limits
 from refab_worker.launcher.meter import Meter
-from refab_worker.launcher.output import Output, Terminal
+from refab_worker.launcher.output import Output, Terminal, terminal_actions
 from refab_worker.launcher.program import CannotStart, FileActions, Program, Variables
 from refab_worker.launcher.user_files import UserFiles
 
@@ -53,6 +54,7 @@ class Attempt:
         self._warned_at = -NEVER
         """When the job last got its warning signal."""
         self._script_folder: tuple[str, UnixUser | None] | None = None
+        self._exec_commands: ExecCommands | None = None
 
     def start(self, allocation_variables: Variables, null: int, sockets: DeviceSockets) -> int:
         """Returns the pid of the job's main process. `null` is a descriptor of /dev/null."""
@@ -75,6 +77,7 @@ class Attempt:
             if b"REFAB_SCRIPT" in variables:  # A batch script makes the folder, but cannot remove it after a SIGKILL.
                 self._script_folder = (f"/tmp/refab-script-{os.urandom(12).hex()}", user)
                 variables[b"REFAB_SCRIPT_FOLDER"] = self._script_folder[0].encode()
+            self._started_with = (variables, user)
             if user:
                 # The launcher itself changes user, because a fork would cost more than all the rest of a short job.
                 with acting_as(user, to_spawn=True):
@@ -106,11 +109,24 @@ class Attempt:
 
     def _file_actions(self, stdin: int) -> FileActions:
         if self.terminal:
-            # Opened by name, since that is how the leader of a new session gets its controlling terminal.
-            opening = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(self.terminal.job_end), os.O_RDWR, 0)
-            return [opening, (os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
+            return terminal_actions(self.terminal.job_end)
         duplicate = os.POSIX_SPAWN_DUP2
         return [(duplicate, stdin, 0), (duplicate, self.outputs[0].job_end, 1), (duplicate, self._stderr_end, 2)]
+
+    def exec(self, request: ExecRequest) -> None:
+        """Starts a further command inside the job, or tells the worker why not."""
+        commands = self._exec_commands = self._exec_commands or ExecCommands()
+        if self._status is not None:
+            refuse(request.address, "its command has ended")
+        elif self.limits.suspended:
+            refuse(request.address, f"it is suspended for using too much {self.limits.suspended}")
+        elif commands.ended_for_memory:
+            refuse(request.address, "it has just used more memory than it asked for; try again in a moment")
+        else:
+            try:
+                commands.start(request, JobContext(self._program, *self._started_with), STRAGGLER_SECONDS)
+            except OSError as error:
+                refuse(request.address, f"no process can be started ({error.strerror})")
 
     def stop(self, outcome: str, grace: float | None = None, warning: float = 0) -> None:
         """Begins to end the job. The first call sets the outcome, and a later one can only hasten the signals.
@@ -206,6 +222,8 @@ class Attempt:
             return False
         is_due = self.meter.measure(now, pace)
         overused_before = len(self.limits.overused)
+        if self._exec_commands and self._exec_commands.take_blame(self.limits.acts_on_memory(self.meter)):
+            self.meter.certain_peak = 0  # The policy then judges only what the job uses from now on.
         if self.limits.apply(self.meter, now):
             self.stop("memory-limit")
             self._signal_at, self._signal = 0, signal.SIGKILL  # In a grace period it could fill the node's memory.
@@ -235,6 +253,10 @@ class Attempt:
             if not pid:
                 return False
             self.meter.reaped(usage)
+            if self._exec_commands:
+                self._exec_commands.note_reaped(pid)
+                if pid == self.pid:
+                    self._exec_commands.kill_all("the job has ended")
             if pid == self.pid and self._status is None:
                 self._status = status
                 self._time_limit_at = NEVER

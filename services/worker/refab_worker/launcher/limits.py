@@ -65,6 +65,10 @@ class Limits:
             processes.freeze()
         return over["memory"] and self._policy["memory"] in ("hold", "kill", "retry")
 
+    def acts_on_memory(self, meter: Meter) -> bool:
+        """Whether `apply` would stop or suspend the job for its memory."""
+        return meter.certain_peak > self._memory and self._policy["memory"] != "warn" and not self.suspended
+
     def _is_over_cpu(self, used: float, now: float) -> bool:
         then, used_then = self._last
         self._last = (now, used)

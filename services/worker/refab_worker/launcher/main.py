@@ -15,12 +15,14 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
+from typing import Any
 
 from refab_common.batching import BUSY_LAUNCHER_DELAY_SECONDS, LAUNCHER_REPORT_DELAY_SECONDS
 from refab_worker.launcher import processes, signs
 from refab_worker.launcher.attempt import Attempt
 from refab_worker.launcher.cgroup_membership import CgroupMembership
 from refab_worker.launcher.device_sockets import DeviceSockets
+from refab_worker.launcher.exec_commands import ExecRequest, refuse
 from refab_worker.launcher.limits import NEVER
 from refab_worker.launcher.output import Output, Terminal
 from refab_worker.launcher.program import CannotStart, Program, Variables
@@ -106,6 +108,7 @@ class Launcher:
                 self._finish(self._attempt)
         elif self._listener and descriptor == self._listener.fileno():
             self._attach(self._listener.accept()[0])
+            self._send_sign(signs.CAN_EXEC)
         elif self._worker and descriptor == self._worker.fileno():
             self._receive(self._worker)
 
@@ -299,6 +302,13 @@ class Launcher:
             self._attempt.change_time_limit(seconds)
         else:  # The job may arrive later, once its files are staged.
             self._time_limits[ticket] = seconds
+
+    def _order_exec(self, ticket: int, fields: dict[str, Any]) -> None:
+        request = ExecRequest(**fields)
+        if self._attempt and self._attempt.ticket == ticket:
+            self._attempt.exec(request)
+        else:
+            refuse(request.address, "its command has ended")
 
     def _order_pace(self, seconds: float, until: float) -> None:
         self._pace, self._pace_until = seconds, until

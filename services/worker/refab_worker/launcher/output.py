@@ -7,6 +7,7 @@ import time
 from contextlib import suppress
 
 from refab_common.system.unix_users import UnixUser, acting_as
+from refab_worker.launcher.program import FileActions
 from refab_worker.launcher.segments import PAUSE_SECONDS, SpooledStream
 from refab_worker.launcher.user_files import UserFile
 
@@ -14,6 +15,17 @@ PIPE_BYTES, WIDEN_AFTER = 1 << 20, 1 << 18
 """A pipe is enlarged to 1 MiB once the job has written 256 KiB to it."""
 IUTF8 = 0o40000
 """Makes a backspace erase a whole character. The termios module lacks it."""
+
+
+def set_up_terminal(job_end: int) -> None:
+    modes = termios.tcgetattr(job_end)
+    termios.tcsetattr(job_end, termios.TCSANOW, [modes[0] | IUTF8, *modes[1:]])
+
+
+def terminal_actions(job_end: int) -> FileActions:
+    """The terminal is opened by name, since that is how the leader of a new session gets its controlling terminal."""
+    opening = (os.POSIX_SPAWN_OPEN, 0, os.ttyname(job_end), os.O_RDWR, 0)
+    return [opening, (os.POSIX_SPAWN_DUP2, 0, 1), (os.POSIX_SPAWN_DUP2, 0, 2)]
 
 
 class Output:
@@ -94,8 +106,7 @@ class Terminal(Output):
     def __init__(self, path: str, rows: int, columns: int, idle_timeout: float) -> None:
         super().__init__(path)
         os.set_blocking(self.pipe, False)
-        modes = termios.tcgetattr(self.job_end)
-        termios.tcsetattr(self.job_end, termios.TCSANOW, [modes[0] | IUTF8, *modes[1:]])
+        set_up_terminal(self.job_end)
         self.resize(rows, columns)
         self.backlog = b""
         """Keys that the terminal has had no room for yet."""

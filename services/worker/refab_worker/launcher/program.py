@@ -71,6 +71,11 @@ class Program(SimpleNamespace):
         if self._variables is None and _what_sets_variables(self) == _what_sets_variables(previous):
             self._variables = previous._variables
 
+    def with_command(self, command: list[str], terminal_size: tuple[int, int] | None) -> "Program":
+        """Returns a program that starts another command in the same way."""
+        terminal = {"rows": terminal_size[0], "columns": terminal_size[1]} if terminal_size else None
+        return Program(**vars(self) | {"command": command, "terminal": terminal, "_executable": None})
+
     def job_variables(self, allocation_variables: Variables, user: UnixUser | None) -> dict[bytes, bytes]:
         if self._variables is None:
             variables = {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": user.home if user else os.path.expanduser("~")}

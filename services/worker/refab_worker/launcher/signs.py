@@ -14,3 +14,6 @@ TERMINAL_FULL = b"["
 """Too many keys wait for the job to read them."""
 TERMINAL_READY = b"]"
 """The terminal takes keys again."""
+
+CAN_EXEC = b"e"
+"""Tells a worker that adopts the launcher that it knows the order `exec`. An older launcher would die of that order."""

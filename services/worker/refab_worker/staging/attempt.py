@@ -43,9 +43,9 @@ class StagedAttempt:
     def __init__(self, state: StagingState, transfer: FileTransfer) -> None:
         self.state = state
         self._transfer = transfer
-        self._program = Program.model_validate_json(state.program)
-        assert self._program.staged
-        self.spec: JobSpec = self._program.staged
+        self.program = Program.model_validate_json(state.program)
+        assert self.program.staged
+        self.spec: JobSpec = self.program.staged
         self._notice_ids: dict[str, Any] = {"runner": state.runner, "ticket": state.ticket}
         """The fields that name the attempt in a notice to the core."""
         self._which = state.which._asdict()
@@ -67,7 +67,7 @@ class StagedAttempt:
 
     async def prepare(self, scratch: Scratch, allow_root: bool) -> Program:
         """Makes and fills the attempt's directory. Returns the program that the launcher is to run in it."""
-        program, spec = self._program, self.spec
+        program, spec = self.program, self.spec
         if user := await in_thread(choose_user, program.unix_user, allow_root):
             folder = scratch.folder_for_other_user(self.state.folder)
             self.state = self.state.model_copy(update={"user": user, "folder": folder})
@@ -102,7 +102,7 @@ class StagedAttempt:
 
     def _local_streams(self) -> Streams | None:
         """A sandboxed job's stdout and stderr go to files on the node, and are delivered when it ends."""
-        if not (given := self._program.streams):
+        if not (given := self.program.streams):
             return None
         folder = literal(str(self.state.folder))
         return Streams(

@@ -96,6 +96,15 @@ class StagingManager:
             finally:
                 side.long_operations.cancel()
 
+    def wrapped_words(self, runner: str, ticket: int) -> int:
+        """The number of words in a job's own command if conda or a container runtime starts it, and otherwise 0."""
+        attempt = self._attempts.get((runner, ticket))
+        return len(attempt.program.command) if attempt and (attempt.spec.conda or attempt.spec.container) else 0
+
+    def is_in_detached_container(self, runner: str, ticket: int) -> bool:
+        attempt = self._attempts.get((runner, ticket))
+        return bool(attempt and self._has_detached_container(attempt))
+
     # Effects
 
     def launch(self, effect: effects.Launch) -> None:

@@ -30,6 +30,8 @@ class NodeView(Model):
     isolation: str | None = None
     """What keeps a job from devices that it was not granted, such as `cgroup v2`. None if nothing does."""
     taints: tuple[Taint, ...] = ()
+    features: tuple[str, ...] = ()
+    """What the node's worker can do that those of earlier releases cannot."""
 
 
 class RegionView(Model):
