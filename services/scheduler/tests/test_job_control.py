@@ -7,7 +7,7 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.job_filters import ChangeMatchingJobs, JobFilter
 from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.errors import BadInput, Refused
-from refab_scheduler.domain.jobs import selection
+from refab_scheduler.domain import filter_commands
 from support.fixtures import cluster_with, starts
 
 
@@ -182,7 +182,7 @@ def test_an_empty_filter_or_condition_is_refused(fields):
 
 
 def test_many_matches_are_changed_in_parts_and_a_repeated_part_gets_the_same_reply(cluster, monkeypatch):
-    monkeypatch.setattr(selection, "MOST_SUBMISSIONS", 2)
+    monkeypatch.setattr(filter_commands, "MOST_SUBMISSIONS", 2)
     ids = [cluster.submit() for _ in range(3)]
     replies = [ask(cluster, "cancel", where={"user": "user"}, key="k", after=after) for after in (0, 0, 2)]
     assert [(reply.jobs, reply.next) for reply in replies] == [(2, 2), (2, 2), (1, None)]

@@ -1,10 +1,11 @@
 """Signals, requeues, holds of running jobs and filters, on a real cluster."""
 
 import sys
+import time
 
 import pytest
 
-from refab import BadInput, Client, Forbidden, Workflow
+from refab import BadInput, Client, Forbidden, Refused, Workflow
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 
@@ -103,6 +104,36 @@ def test_a_filter_changes_only_the_callers_own_jobs_and_states_can_be_combined(l
     assert local.refab("cancel", "--name", "sweep").stdout == "Cancelled 0 jobs\n"
 
 
+def test_an_update_chooses_jobs_by_their_present_name_among_those_of_the_caller(local):
+    local.client.add_user("bob")
+    bob = Client(local.client.url, local.client.create_token("bob").token)
+    his, other = (one.submit(["true"], name="old", array="1-2", cpus=64).id for one in (bob, local.client))
+    bob.hold(f"{his}.2")
+    assert bob.update(where_name="old", state="held", time="2h").jobs == 1
+    assert [job.spec.time_limit for job in bob.jobs(name="old")] == [None, 7200, None, None]
+    with pytest.raises(Refused, match="share their --name"):
+        bob.update(where_name="old", state="held", name="new")
+    with pytest.raises(Forbidden):
+        bob.update(other, state="pending", time="1h")
+
+    done = local.refab("update", "--where-name", "old", "--user", "bob", "--name", "new")
+    assert done.stdout.startswith("Updated 2 jobs\n")
+    assert [local.client.job(id).name for id in (his, other)] == ["new", "old"]
+    assert local.json("update", "--where-name", "none", "--time", "1h")["jobs"] == 0
+
+
+def test_the_warning_follows_a_changed_time_limit(local):
+    job = local.client.submit(["sh", "-c", NOTE_SIGNALS], time="2h", signal="USR1@1h").id
+    await_words(local, job, 1)
+    local.client.update(job, time="3601s")
+    await_words(local, job, 2)
+    # The job is warned again only if the new moment is later than its last warning.
+    seconds_run = time.time() - local.client.job(job).attempts[0].started_at
+    local.client.update(job, time=3600 + seconds_run + 0.3)
+    assert await_words(local, job, 3) == ["ready", "USR1", "USR1"]
+    local.client.cancel(job)
+
+
 def test_ended_jobs_of_several_states_are_listed_in_order(local):
     job = local.client.run(["sh", "-c", "exit $((REFAB_ARRAY_INDEX % 2))"], array="1-4")
     listed = local.client.jobs(job.id, state=["succeeded", "failed"])
@@ -113,6 +144,7 @@ def test_ended_jobs_of_several_states_are_listed_in_order(local):
     ("words", "message"),
     [
         (["cancel"], "say which jobs are meant"),
+        (["update", "--name", "x", "--time", "1h"], "--where-name"),
         (["cancel", "--name", ""], "name"),
         (["cancel", ""], "''"),
         (["hold", "--state", ""], "is not a state"),

@@ -37,7 +37,7 @@ def cancel(
     json: JsonFlag = False,
 ) -> None:
     """End jobs for good."""
-    filters = _filters(ids, name, user, namespace, state)
+    filters = given_filters(ids, name, user, namespace, state)
     _change(refab.Client().cancel, "Cancelled", ids, filters, json)
 
 
@@ -52,7 +52,7 @@ def hold(
     json: JsonFlag = False,
 ) -> None:
     """Keep jobs from running until they are released."""
-    filters = _filters(ids, name, user, namespace, state)
+    filters = given_filters(ids, name, user, namespace, state)
     _change(partial(refab.Client().hold, stop=stop), "Held", ids, filters, json)
 
 
@@ -66,7 +66,7 @@ def release(
     json: JsonFlag = False,
 ) -> None:
     """Let held or suspended jobs run."""
-    filters = _filters(ids, name, user, namespace, state)
+    filters = given_filters(ids, name, user, namespace, state)
     _change(refab.Client().release, "Released", ids, filters, json)
 
 
@@ -83,7 +83,7 @@ def requeue(
 
     This uses up no retry. A job can requeue itself with `refab requeue $REFAB_JOB_ID`.
     """
-    filters = _filters(ids, name, user, namespace, state)
+    filters = given_filters(ids, name, user, namespace, state)
     _change(refab.Client().requeue, "Requeued", ids, filters, json)
 
 
@@ -106,12 +106,17 @@ def signal(
     if not (ids or name or user or namespace or state):
         raise BadInput("name the jobs and then the signal, as in `refab signal 42 USR1`")
     chosen = signal_name(given)
-    filters = _filters(ids, name, user, namespace, state)
+    filters = given_filters(ids, name, user, namespace, state)
     _change(partial(refab.Client().signal, signal=chosen, to=to), f"Sent {chosen} to", ids, filters, json)
 
 
-def _filters(
-    ids: list[str] | None, name: str | None, user: str | None, namespace: str | None, state: list[str] | None
+def given_filters(
+    ids: list[str] | None,
+    name: str | None,
+    user: str | None,
+    namespace: str | None,
+    state: list[str] | None,
+    name_flag: str = "--name",
 ) -> dict[str, Any]:
     """Returns the filters that were given. It reports a bad id before any job is changed."""
     from refab.calls.job_control import filter_fields
@@ -121,7 +126,9 @@ def _filters(
         parse_job_id(id)
     filters = filter_fields(name, user, namespace, state or None)
     if not (ids or filters):
-        raise BadInput("say which jobs are meant: give an ID, or choose with --name, --user, --namespace or --state")
+        raise BadInput(
+            f"say which jobs are meant: give an ID, or choose with {name_flag}, --user, --namespace or --state"
+        )
     return filters
 
 

@@ -6,6 +6,7 @@ import typer
 
 import refab
 from refab_cli.changes import change_each, finish_changes
+from refab_cli.commands.job_control import Ids, NamespaceFilter, StateFilter, UserFilter, given_filters
 from refab_cli.job_flags import GivenOptions, JobCommand
 from refab_cli.output import escaped, notice, print_result, say
 from refab_cli.parameters import JsonFlag, WaitFlag, argument, flag, option
@@ -56,42 +57,47 @@ def _new_options(context: typer.Context) -> GivenOptions:
 @app.command(cls=UpdateCommand)
 def update(
     context: typer.Context,
-    ids: Annotated[list[str], argument("ID", "The id of an array or a workflow stands for all its jobs.")],
+    ids: Ids = None,
     reset: Reset = None,
     waiting_only: Annotated[bool, flag("--waiting-only", "Leave running jobs as they are.")] = False,
+    where_name: Annotated[str | None, option("TEXT", "Choose the jobs that have this name now.")] = None,
+    user: UserFilter = None,
+    namespace: NamespaceFilter = None,
+    state: StateFilter = None,
     json: JsonFlag = False,
 ) -> None:
     """Change the options of jobs that have not ended.
 
     A job keeps its id and the jobs that wait for it. A running job can get only a new --time, which counts from its
-    start, or a new --name.
+    start, or a new --name. To choose jobs by the name that they have, use --where-name.
     """
-    from refab_common.contracts.jobs import parse_job_id
-
     options = _new_options(context)
     if not (options or reset):
         raise BadInput("nothing to change; give at least one option, such as --time")
-    for id in ids:
-        parse_job_id(id)  # This reports a bad id before any job is changed.
+    filters = given_filters(ids, where_name, user, namespace, state, name_flag="--where-name")
+    filters["where_name"] = filters.pop("name", None)
+    targets = ids or [""]  # Without an id, one request covers all the jobs that match.
     client = refab.Client()
     replies = []
     for updated in change_each(
-        ids, lambda id: client.update(id, reset=reset or (), waiting_only=waiting_only, **options)
+        targets,
+        lambda id: client.update(id or None, reset=reset or (), waiting_only=waiting_only, **filters, **options),
     ):
         replies.append(updated)
         for warning in updated.warnings:
             notice(f"warning: {warning}")
         if not json:
             _print_update(updated)
-    finish_changes(ids, replies, json)
+    finish_changes(targets, replies, json)
 
 
 def _print_update(updated: "Updated") -> None:
     groups = updated.groups
-    if len(groups) == 1 and groups[0].ids == updated.id:
+    if len(groups) == 1 and updated.id and groups[0].ids == updated.id:
         say(f"Updated {updated.id}: {escaped(groups[0].message)}")
         return
-    say(f"Updated {updated.id} ({plural(updated.jobs, 'job')})")
+    count = plural(updated.jobs, "job")
+    say(f"Updated {updated.id} ({count})" if updated.id else f"Updated {count}")
     for group in groups:
         jobs = f"{group.jobs} {_STATE_OF_GROUP[group.result]}" + (f" ({group.ids})" if group.ids else "")
         say(f"  {jobs}: {escaped(group.message)}" if group.jobs else f"  {escaped(group.message)}")

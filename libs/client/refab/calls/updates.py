@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from refab.calls.attempts import AttemptCalls
+from refab.calls.job_control import States, filter_fields
 from refab.calls.usage import UsageCalls
 from refab.connection import checked_id
 from refab_common.contracts.jobs import JobSpec
@@ -21,19 +22,35 @@ class UpdateCalls(AttemptCalls, UsageCalls):
     """The part of `Client` that updates jobs."""
 
     def update(
-        self, id: JobOrId, *, reset: str | Iterable[str] = (), waiting_only: bool = False, **options: Any
+        self,
+        id: JobOrId | None = None,
+        *,
+        reset: str | Iterable[str] = (),
+        waiting_only: bool = False,
+        where_name: str | None = None,
+        user: str | None = None,
+        namespace: str | None = None,
+        state: States | None = None,
+        **options: Any,
     ) -> Updated:
         """Changes a job, an array or a workflow's jobs. The keywords are the options of `refab update`.
 
         They are written as for `submit`, as in `client.update("42", time="2h", memory="4G")`. `reset` names options
         that go back to their defaults, so `reset="time"` removes a time limit. A running job can get only a new
         `time` or `name`, and with `waiting_only` it is left alone. The reply's `groups` say what has changed.
+
+        `where_name`, `user`, `namespace` and `state` choose jobs as the filters of `cancel` do.
         """
         changes = self._changes(id, options, reset)
         body = {"changes": changes, "waiting_only": waiting_only, "key": os.urandom(16).hex()}
+        filters = filter_fields(where_name, user, namespace, state)
+        if id is None:
+            return self._call(Updated, "/jobs/update", body | filters)
+        if filters:
+            return self._call(Updated, "/jobs/update", body | filters | {"job": checked_id(id)})
         return self._call(Updated, f"/jobs/{checked_id(id)}/update", body)
 
-    def _changes(self, id: JobOrId, options: Mapping[str, Any], reset: str | Iterable[str]) -> dict[str, Any]:
+    def _changes(self, id: JobOrId | None, options: Mapping[str, Any], reset: str | Iterable[str]) -> dict[str, Any]:
         """Turns job options into the JSON of a `SpecChanges`. An option that is None changes nothing."""
         values = {}
         for keyword in [reset] if isinstance(reset, str) else reset:
@@ -52,7 +69,9 @@ class UpdateCalls(AttemptCalls, UsageCalls):
                 values[name] = convert(value) if convert else value
         return checked(SpecChanges, **values).model_dump(mode="json")
 
-    def _suggested_memory(self, id: JobOrId) -> int:
+    def _suggested_memory(self, id: JobOrId | None) -> int:
+        if id is None:
+            raise BadInput("memory auto goes by the past runs of one job's name; give a size, or a job's id")
         job = self._get_job(id, all_attempts=False)
         if job.workflow == job.id:
             raise BadInput("memory auto goes by a job's name, and a workflow's jobs have many; give a size, or a node")

@@ -6,6 +6,7 @@ from pydantic import BeforeValidator
 
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.jobs.changes import SpecChanges
+from refab_common.contracts.requests.job_filters import JobFilter
 from refab_common.contracts.requests.updates import Updated, UpdateJobs
 from refab_common.errors import BadInput
 from refab_common.job_options.updatable import UPDATABLE_FIELDS, why_not_updatable
@@ -13,6 +14,7 @@ from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.queries.job_updates import update_jobs
 from refab_gateway.queries.jobs import get_job
+from refab_gateway.queries.matching_jobs import narrow_filter
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, JobId
 
 group = RouteGroup("Jobs")
@@ -28,7 +30,7 @@ def _check_updatable(changes: object) -> object:
 ChangesInput = Annotated[SpecChanges, BeforeValidator(_check_updatable)]
 
 
-@fields_of(UpdateJobs, without=("job", "user", "by_operator", "workflow_jobs"))
+@fields_of(UpdateJobs, without=("job", "user", "by_operator", "workflow_jobs", "filter", "namespaces"))
 class UpdateJobsInput(RouteInput):
     """The new values of fields of the job's spec."""
 
@@ -50,3 +52,28 @@ async def update(id: JobId, body: UpdateJobsInput, backend: CurrentBackend, call
     caller.check_may_submit(job.namespace)
     command = UpdateJobs(**dict(body), job=job.id, user=caller.name, by_operator=caller.is_operator)
     return await update_jobs(backend, job, command)
+
+
+class UpdateMatchingInput(JobFilter, UpdateJobsInput):
+    """Which jobs to update, and their new values. `name` is the name that they have now."""
+
+
+@group.post("/jobs/update", role="user")
+async def update_matching(body: UpdateMatchingInput, backend: CurrentBackend, caller: CurrentCaller) -> Updated:
+    """Change the options of the jobs that match a filter.
+
+    The filter is that of `/jobs/cancel`. If any of the jobs cannot be updated, none is.
+    """
+    fields = dict(body)
+    given = JobFilter(**{name: fields.pop(name) for name in JobFilter.model_fields})
+    if (filter := await narrow_filter(backend, caller, given)) is None:
+        return Updated(id=given.job or "", jobs=0)
+    command = UpdateJobs(
+        **fields,
+        job=given.job or "",
+        filter=filter,
+        namespaces=None if caller.is_operator else caller.user.namespaces,
+        user=caller.name,
+        by_operator=caller.is_operator,
+    )
+    return await backend.ask(command)

@@ -12,6 +12,9 @@ from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, Idempotency
 from refab_scheduler.domain.jobs.selection import Selection, select_jobs
 from refab_scheduler.domain.jobs.store import JobStore
 
+MOST_SUBMISSIONS = 1000
+"""How many submissions one command changes. The scheduler answers nobody else while it handles a command."""
+
 
 @dataclass(eq=False, repr=False)
 class FilterCommands:
@@ -27,7 +30,7 @@ class FilterCommands:
     def change_matching_jobs(self, request: ChangeMatchingJobs) -> ChangedPart:
         if request.key and (accepted := self._keys.find(request)):
             return ChangedPart(jobs=accepted.jobs, next=accepted.submission or None)
-        selection = select_jobs(self._store, request.filter, request.after, request.except_workflows)
+        selection = select_jobs(self._store, request.filter, MOST_SUBMISSIONS, request.after, request.except_workflows)
         count = 0
         if request.action == "signal":
             count = self._signal(selection, request)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from refab_common.contracts.resources import Allocation
 from refab_worker.devices import grants
 from refab_worker.devices.hardware import Hardware
-from refab_worker.domain.core import WorkerAllocation
+from refab_worker.domain.allocations import WorkerAllocation
 from refab_worker.isolation.cgroups import Cgroups
 from refab_worker.isolation.device_isolation import DeviceIsolation
 from refab_worker.launcher.program import Variables

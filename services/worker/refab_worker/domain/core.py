@@ -4,17 +4,16 @@ A *runner* is one launcher process at work for one allocation. A `Run` names one
 and its ticket. To *adopt* a runner is to reconnect to it after the worker has restarted.
 """
 
-from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
 from refab_common.contracts import events
-from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, Duration, Event, Message, Model, WorkerEvent
+from refab_common.contracts.base import Duration, Event, Message, Model, WorkerEvent
 from refab_common.contracts.jobs import Run
 from refab_common.contracts.pools import WorkerDrainRequested
 from refab_common.contracts.resources import Allocation, Node
-from refab_common.contracts.usage import Resource
 from refab_common.core import Core, Records, Restored, handles
 from refab_worker.domain import effects, notices
+from refab_worker.domain.allocations import AssignedJob, WorkerAllocation, job_exited, work_of
 from refab_worker.domain.devices import ONLY_KEY, DeviceState
 from refab_worker.domain.staged_jobs import StagedJob
 
@@ -45,39 +44,6 @@ class WorkerSettings(Model):
     health_interval: Duration = 30.0
     memory_cgroups: bool = True
     """Whether to measure jobs with cgroups where the worker may make them."""
-
-
-class AssignedJob(NamedTuple):
-    """A job that is assigned to this node, and whose end has not been reported. It is stored as a list."""
-
-    job: str
-    attempt: int
-    cause: str
-    """The id of the event that assigned it."""
-    started: bool = False
-    stop: bool = False
-    """Whether the scheduler has asked for it to be stopped, with `grace` seconds between SIGTERM and SIGKILL."""
-    grace: float | None = None
-    suspended: tuple[Resource, ...] = ()
-    """The resources for whose overuse it has been suspended. Each can suspend it only once."""
-    resumed: bool = False
-    """Whether it has been told to continue since its latest suspension."""
-
-
-@dataclass(slots=True)
-class WorkerAllocation:
-    """An allocation that has a runner on this node, with its unfinished jobs by ticket."""
-
-    allocation: Allocation
-    boot: str
-    """The kernel's boot id when the runner was created."""
-    jobs: dict[int, AssignedJob] = field(default_factory=dict)
-    closing: bool = False
-    """Whether the scheduler has asked for the allocation to be closed."""
-    cut_short: bool = False
-    """Whether one of its jobs, or a job's command, has ended with an outcome in `CUT_SHORT`."""
-    time_limits: Annotated[dict[int, float | None], LEFT_OUT_IF_EMPTY] = field(default_factory=dict)
-    """The time limits that were changed after their jobs were assigned, by ticket."""
 
 
 class WorkerCore(Core):
@@ -144,7 +110,7 @@ class WorkerCore(Core):
 
     def _report_work(self) -> None:
         """Tells a scheduler that was restored from a backup which allocations and jobs this node has."""
-        work = tuple(map(_work_of, self.allocations.values()))
+        work = tuple(map(work_of, self.allocations.values()))
         restore = self._work_wanted.drop(ONLY_KEY) or ""
         self.emit(events.WorkReported(node=self.node.name, worker=self.node.worker, restore=restore, work=work))
         self._node_report_due = True  # The regions may hold other images than the backup says.
@@ -331,11 +297,11 @@ class WorkerCore(Core):
         for exit in report.exited:
             record.cut_short |= exit.outcome in CUT_SHORT
             if exit.ticket in record.jobs:
-                self._command_exited(runner, _job_exited(record, exit))
+                self._command_exited(runner, job_exited(record, exit))
         if not report.complete:  # Any job may have run, and the files of a staged one may lack their last blocks.
             for ticket in list(record.jobs):
                 lost = notices.Exit(ticket, self.now, "lost", detail=LOST_IN_REBOOT)
-                self._finish_job(runner, _job_exited(record, lost))
+                self._finish_job(runner, job_exited(record, lost))
         if not (report.ended and self._try_to_end_runner(runner)):
             self._return_jobs(runner, list(report.returned))
 
@@ -413,7 +379,7 @@ class WorkerCore(Core):
         elif staged:
             outcome = staged.outcome_of_failure(notice)
             never_ran = notices.Exit(notice.ticket, notice.at, outcome, stdout_bytes=0, stderr_bytes=0)
-            exited = staged.command_exit or _job_exited(self.allocations[notice.runner], never_ran)
+            exited = staged.command_exit or job_exited(self.allocations[notice.runner], never_ran)
             self._finish_staged_job(staged, exited.model_copy(update={"outcome": outcome, "detail": notice.detail}))
 
     def _finish_staged_job(self, staged: StagedJob, exited: events.JobExited) -> None:
@@ -447,20 +413,3 @@ class WorkerCore(Core):
 
 def _attempt_key(runner: str, ticket: int) -> str:
     return f"{runner}/{ticket}"
-
-
-def _job_exited(record: WorkerAllocation, exit: notices.Exit) -> events.JobExited:
-    job = record.jobs[exit.ticket]
-    return events.JobExited(job=job.job, attempt=job.attempt, node=record.allocation.node, **exit._asdict())
-
-
-def _work_of(record: WorkerAllocation) -> events.Work:
-    """What a scheduler that was restored from a backup needs to know about an allocation."""
-    jobs = record.jobs.items()
-    return events.Work(
-        allocation=record.allocation,
-        runs=tuple(Run(ticket=ticket, job=job.job, attempt=job.attempt) for ticket, job in jobs if not job.stop),
-        started=tuple(ticket for ticket, job in jobs if job.started),
-        suspended={ticket: job.suspended[-1] for ticket, job in jobs if job.suspended and not job.resumed},
-        time_limits=record.time_limits,
-    )

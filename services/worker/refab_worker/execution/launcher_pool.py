@@ -201,7 +201,8 @@ class LauncherPool:
         runner.read_journal()
         if runner.ended:
             runner.connection.on_signs = None
-            if connected and len(self._idle) < self._max_idle:
+            # An adopted launcher may be of an earlier release, which would ignore what new jobs ask for.
+            if connected and runner.connection.process and len(self._idle) < self._max_idle:
                 self._idle.append(runner.connection)
             else:
                 runner.connection.close()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.errors import BadInput, Unreachable
 from refab_common.units import KIB
-from refab_worker.domain.core import WorkerAllocation
+from refab_worker.domain.allocations import WorkerAllocation
 from refab_worker.execution.launcher_pool import LauncherPool
 from refab_worker.output.spool import Spool
 

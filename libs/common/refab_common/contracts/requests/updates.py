@@ -7,6 +7,7 @@ from pydantic import Field
 from refab_common.contracts.base import Command, Model
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.jobs.changes import SpecChanges
+from refab_common.contracts.requests.job_filters import JobFilter
 from refab_common.contracts.requests.scheduler import Changed
 from refab_common.contracts.sensitive import Sensitive
 
@@ -69,5 +70,9 @@ class UpdateJobs(Command[Updated], wire_type="update-jobs"):
     """Leaves running jobs as they are."""
     workflow_jobs: WorkflowJobsToUpdate | None = None
     """Set if `job` is a workflow or one of its nodes."""
+    filter: JobFilter | None = None
+    """If this is set, it selects the jobs, and `job` only names them in the reply."""
+    namespaces: tuple[str, ...] | None = None
+    """With a filter, only the jobs in these namespaces are selected. None for an operator, who may use all."""
     key: str | None = Field(default=None, min_length=1, max_length=128)
     """An idempotency key. Sending the same key again within an hour gives the same reply, and changes nothing."""

@@ -1,6 +1,5 @@
 """Finds the unfinished jobs that a user's filter selects."""
 
-import heapq
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -10,18 +9,17 @@ from refab_common.indexes import Indexes
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import Submission
 
-MOST_SUBMISSIONS = 1000
-"""How many submissions one command changes. The scheduler answers nobody else while it handles a command."""
-
 
 class Selection(NamedTuple):
     jobs: list[tuple[Submission, Indexes]]
     next: int | None
-    """The id after which the search has to go on, if it stopped at `MOST_SUBMISSIONS`."""
+    """The id after which the search has to go on, if it stopped at its limit."""
 
 
-def select_jobs(store: JobStore, filter: JobFilter, after: int, except_workflows: Collection[str] = ()) -> Selection:
-    """Selects among the submissions whose ids are above `after`."""
+def select_jobs(
+    store: JobStore, filter: JobFilter, limit: int, after: int = 0, except_workflows: Collection[str] = ()
+) -> Selection:
+    """Selects jobs of at most `limit` submissions, whose ids are above `after`."""
     candidates: Iterable[Submission] = store.submissions.values()
     index = None
     if filter.job:
@@ -34,15 +32,16 @@ def select_jobs(store: JobStore, filter: JobFilter, after: int, except_workflows
         for one in candidates
         if one.id > after and one.workflow not in skipped and filter.matches(one.owner, one.namespace, one.name)
     )
-    submissions = heapq.nsmallest(MOST_SUBMISSIONS, matching, key=lambda one: one.id)
-    jobs = []
-    for submission in submissions:
+    jobs: list[tuple[Submission, Indexes]] = []
+    for submission in sorted(matching, key=lambda one: one.id):
         indexes = submission.indexes if index is None else Indexes.one(index)
         if filter.state:
             indexes &= _in_states(store, submission, filter.state)
         if indexes:
+            if len(jobs) == limit:
+                return Selection(jobs, jobs[-1][0].id)
             jobs.append((submission, indexes))
-    return Selection(jobs, submissions[-1].id if len(submissions) == MOST_SUBMISSIONS else None)
+    return Selection(jobs, None)
 
 
 def _in_states(store: JobStore, submission: Submission, states: Collection[str]) -> Indexes:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from refab.plugins import Submission as PluginSubmission
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.jobs.changes import NO_CHANGES, SpecChanges
+from refab_common.contracts.requests.job_filters import JobFilter
 from refab_common.contracts.requests.updates import Updated, UpdateJobs
 from refab_common.contracts.workflows import WorkflowUpdated
 from refab_common.core import Core, handles
@@ -18,6 +19,7 @@ from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.conditions.start_times import StartTimes
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
+from refab_scheduler.domain.jobs.selection import select_jobs
 from refab_scheduler.domain.jobs.specs import SameJobs
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.jobs.workflows import WorkflowJobs
@@ -34,6 +36,8 @@ from refab_scheduler.domain.updates.targets import (
 from refab_scheduler.domain.updates.time_limits import TimeLimits
 
 MOST_WARNINGS = 10
+MOST_MATCHES = 10_000
+"""How many submissions a filter may select. An update changes all or none, so it cannot be done in parts."""
 
 
 @dataclass(eq=False, repr=False)
@@ -61,7 +65,7 @@ class JobUpdates:
             return accepted.updated
         if not request.changes:
             raise BadInput("nothing to change; give at least one option, such as --time")
-        targets = self._find(request)
+        targets = self._find_matching(request, request.filter) if request.filter else self._find(request)
         groups = describe_results(request, targets)
         warnings = self._check(request, targets)
         for one in targets:
@@ -87,7 +91,20 @@ class JobUpdates:
             submission, index = self._store.find(id)
             if submission:
                 check_changes(submission, index, request.changes)
-                targets.append(find_targets(self._store, self._allocations, submission, index))
+                named = submission.indexes if index is None else Indexes.one(index)
+                targets.append(find_targets(self._store, self._allocations, submission, named))
+        return targets
+
+    def _find_matching(self, request: UpdateJobs, filter: JobFilter) -> list[Targets]:
+        selection = select_jobs(self._store, filter, MOST_MATCHES)
+        if selection.next:
+            raise Refused(f"over {MOST_MATCHES} jobs and arrays match, which is too many at once; narrow the filter")
+        targets = []
+        for submission, indexes in selection.jobs:
+            if request.namespaces is None or submission.namespace in request.namespaces:
+                is_part = len(indexes) < submission.unfinished
+                check_changes(submission, next(iter(indexes)) if is_part else None, request.changes)
+                targets.append(find_targets(self._store, self._allocations, submission, indexes))
         return targets
 
     # Checks
@@ -180,12 +197,15 @@ def _check_states(request: UpdateJobs, targets: Sequence[Targets]) -> None:
     if (nodes and nodes.unsubmitted) or any(one.waiting or one.recalled for one in targets):
         return
     if not any(one.running for one in targets):
+        if request.filter:
+            return
         raise Refused(f"job {request.job} has already ended; `refab rescue` runs what failed again, with new options")
     if fixed := request.changes.without(*changes_for_running(request).values):
+        subject = "each job that matches" if request.filter else f"job {request.job}"
         if request.waiting_only:
-            raise Refused(f"job {request.job} is running, and only waiting jobs were to change")
+            raise Refused(f"{subject} is running, and only waiting jobs were to change")
         raise Refused(
-            f"job {request.job} is running or being started, so {flags_of(fixed)} cannot change; only --time and "
+            f"{subject} is running or being started, so {flags_of(fixed)} cannot change; only --time and "
             "--name can. To change the rest, cancel it and give the options to `refab rescue`"
         )
 

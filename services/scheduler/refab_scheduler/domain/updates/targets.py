@@ -30,8 +30,8 @@ class Targets:
     """Those that have ended or are being cancelled."""
 
 
-def find_targets(store: JobStore, allocations: AllocationTable, submission: Submission, index: int | None) -> Targets:
-    indexes = submission.indexes if index is None or submission.spec.gang else Indexes.one(index)
+def find_targets(store: JobStore, allocations: AllocationTable, submission: Submission, named: Indexes) -> Targets:
+    indexes = submission.indexes if submission.spec.gang else named
     targets = Targets(submission, (submission.waiting | submission.deferred | submission.held) & indexes)
     for job in store.records_among(submission, indexes):
         if not job.is_active or job.requested_action == "cancel":
