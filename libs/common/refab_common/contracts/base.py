@@ -83,8 +83,6 @@ Amount = Annotated[int | float, Field(ge=0, le=1_000_000), AfterValidator(_check
 
 LEFT_OUT_IF_NONE = Field(exclude_if=lambda value: value is None)
 """Marks an optional field that is not written while it is None, so that data without it stays exactly as it was."""
-LEFT_OUT_IF_FALSE = Field(exclude_if=lambda value: not value)
-"""The same for a flag."""
 LEFT_OUT_IF_EMPTY = Field(exclude_if=lambda value: not value)
 """The same for a field whose default is empty or false."""
 

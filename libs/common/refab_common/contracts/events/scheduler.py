@@ -209,6 +209,8 @@ class JobUpdated(Event, wire_type="job-updated"):
     user: Annotated[str, Sensitive.USER]
     new_shape: str
     """The id of the shape with which the job waits from now on."""
+    needs: Shape
+    """That shape itself. A redacted export needs it to work out the shape's new id."""
     after_recall: bool = False
     """The job is on a worker, and gets the changes only when it has left that worker."""
 

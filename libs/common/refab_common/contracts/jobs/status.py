@@ -123,6 +123,10 @@ class Job(Model):
         number = self.id.partition(".")[0]
         return number == other.id.partition(".")[0] and number != self.workflow
 
+    def repeats_spec_of(self, other: "Job") -> bool:
+        """Whether both are jobs of one array, and no update has made their specs differ."""
+        return self.is_in_array_of(other) and (self.spec is other.spec or self.spec == other.spec)
+
     def with_latest(self, count: int) -> Self:
         """Returns the job with at most `count` attempts, which must be at least 1."""
         if len(self.attempts) <= count:

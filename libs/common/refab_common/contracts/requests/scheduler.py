@@ -7,7 +7,6 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from refab_common.contracts.base import (
     LEFT_OUT_IF_EMPTY,
-    LEFT_OUT_IF_FALSE,
     LEFT_OUT_IF_NONE,
     Command,
     Digest,
@@ -173,7 +172,7 @@ class ChangeJob(Command[Changed], wire_type="change-job"):
     user: Annotated[str, Sensitive.USER]
     key: str | None = Field(default=None, min_length=1, max_length=128)
     """An idempotency key. Sending the same key again within an hour gives the same reply, and changes nothing."""
-    stop: Annotated[bool, LEFT_OUT_IF_FALSE] = False
+    stop: Annotated[bool, LEFT_OUT_IF_EMPTY] = False
     """For a hold: also ends the attempts of running jobs, which does not count against their retries."""
 
 
@@ -229,11 +228,11 @@ class JobPage(Model):
 
 
 class CompactJobPage(JobPage):
-    """A page whose JSON gives `spec.array` only for the first job of each array, since that text can be very long."""
+    """A page whose JSON gives `spec.array` only for the first of several jobs with one spec, as it can be very long."""
 
     def model_dump_json(self, **options: Any) -> str:
         pairs = enumerate(pairwise(self.jobs), 1)
-        repeated = {at: {"spec": {"array"}} for at, (previous, job) in pairs if job.is_in_array_of(previous)}
+        repeated = {at: {"spec": {"array"}} for at, (previous, job) in pairs if job.repeats_spec_of(previous)}
         return super().model_dump_json(exclude={"jobs": repeated}, **options)
 
 

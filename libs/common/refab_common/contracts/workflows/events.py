@@ -7,7 +7,7 @@ number that rises with each hold or release, so that a report from before that i
 from typing import Annotated, Literal
 
 from refab_common.contracts.base import (
-    LEFT_OUT_IF_FALSE,
+    LEFT_OUT_IF_EMPTY,
     LEFT_OUT_IF_NONE,
     Digest,
     Event,
@@ -62,7 +62,7 @@ class WorkflowChanged(Event, wire_type="workflow-changed"):
     epoch: int | None = None
     tickets: tuple[str, ...] | None = None
     """Set if only the jobs with these tickets are meant."""
-    stop: Annotated[bool, LEFT_OUT_IF_FALSE] = False
+    stop: Annotated[bool, LEFT_OUT_IF_EMPTY] = False
     """For a hold: the running jobs are stopped and held too."""
 
 

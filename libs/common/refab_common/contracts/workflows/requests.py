@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from refab_common.contracts.base import (
-    LEFT_OUT_IF_FALSE,
+    LEFT_OUT_IF_EMPTY,
     LEFT_OUT_IF_NONE,
     Command,
     Digest,
@@ -87,7 +87,7 @@ class ChangeWorkflow(Command[Changed], wire_type="change-workflow"):
     user: Annotated[str, Sensitive.USER]
     key: str | None = None
     """An idempotency key. If it is the key of the last change, this request is a repeat and changes nothing."""
-    stop: Annotated[bool, LEFT_OUT_IF_FALSE] = False
+    stop: Annotated[bool, LEFT_OUT_IF_EMPTY] = False
     """As in `ChangeJob`."""
 
 

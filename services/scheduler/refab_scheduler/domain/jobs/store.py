@@ -290,7 +290,7 @@ class JobStore:
     ) -> None:
         for subject in _event_subjects(submission, jobs.indexes):
             details: dict[str, Any] = {"user": user, "new_shape": jobs.shape.id, "after_recall": after_recall}
-            self._core.emit(events.JobUpdated(**subject, changes=changes, **details))
+            self._core.emit(events.JobUpdated(**subject, changes=changes, needs=jobs.shape, **details))
 
     def release(self, submission: Submission, indexes: Indexes) -> int:
         if released := submission.held & indexes:

@@ -28,7 +28,7 @@ def fill_page(jobs: Iterable[Job], limit: int, next: str | None, compact: bool =
             page.append(fitted(job))
             room = max(PACKED_BYTES - json_bytes(page[0]), LEAST_ROOM_BYTES)
             continue
-        is_array_omitted = compact and job.is_in_array_of(page[-1])
+        is_array_omitted = compact and job.repeats_spec_of(page[-1])
         room -= json_bytes(job, exclude={"spec": {"array"}} if is_array_omitted else None)
         if len(page) == limit or room < 0:
             return kind(jobs=tuple(page), next=page[-1].id)
