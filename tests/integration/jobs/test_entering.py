@@ -10,14 +10,13 @@ import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
 import trustme
 from websockets.sync.client import connect as connect_websocket
 
-from refab import BadInput, Channel, Client, Forbidden, NotFound, Refused
+from refab import BadInput, Channel, Client, Forbidden, NotFound, Refused, Workflow
 from refab_common.bus.connection import connect
 from refab_common.contracts.requests.channels import ChannelOutput, OpenedChannel, Written
 from refab_common.units import MIB
@@ -241,7 +240,7 @@ def test_a_command_that_nobody_reads_is_slowed_down(local, job):
         writer = psutil.Process(int(first_line(channel)))
         channel.write(b"\n")
         next(channel.output())
-        wait_until(lambda: "pipe_w" in Path(f"/proc/{writer.pid}/wchan").read_text(), "the writer to be blocked")
+        wait_until(lambda: writer.status() == psutil.STATUS_SLEEPING, "the writer to be blocked")
         assert writer.io_counters().write_chars < 2 * MIB
 
 
@@ -277,6 +276,16 @@ def test_an_array_and_a_waiting_job_are_refused(local):
         local.client.exec(array, "true")
     with pytest.raises(Refused, match=r"not running \(it is held\)"):
         local.client.ports(f"{array}.1")
+
+
+def test_a_workflows_node_and_an_arrays_job_can_be_entered_by_their_ids(local):
+    workflow = Workflow("entered")
+    workflow.add("only", "sleep 600")
+    ids = local.client.submit_workflow(workflow).id, local.client.submit("sleep 600", array="3").id
+    for id in (local.client.jobs(ids[0])[0].id, f"{ids[1]}.3"):
+        job = local.await_state(id, "running")
+        assert local.client.exec(id, "echo $REFAB_JOB_ID").stdout == f"{job.current_job or id}\n".encode()
+        local.client.cancel(id.partition(".")[0])
 
 
 def test_a_docker_container_and_a_suspended_job_are_refused(local):

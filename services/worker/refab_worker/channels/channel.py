@@ -168,7 +168,8 @@ class ExecChannel(Channel):
     def __init__(self, supervisor: int, streams: Sequence[int]) -> None:
         """`streams` is a terminal, or the pipes of stdin, stdout and stderr."""
         self._is_terminal = len(streams) == 1
-        self._stdout, self._stderr = (streams[0], None) if self._is_terminal else streams[1:]
+        self._stdout = streams[0] if self._is_terminal else streams[1]
+        self._stderr = None if self._is_terminal else streams[2]
         self._supervisor = supervisor
         self._report = b""
         super().__init__(streams[0], [supervisor, *(streams if self._is_terminal else streams[1:])])

@@ -154,9 +154,11 @@ async def _open(backend: Backend, caller: Caller, id: str, key: str | None, targ
 async def _find_own_job(backend: Backend, caller: Caller, id: str) -> tuple[_Worker, dict[str, Any]]:
     """Checks that the caller may enter the job. Returns its worker, and the fields of a `JobCall`."""
     job = await get_job(backend, id)
+    if job.current_job:  # The id is that of a workflow's node.
+        job = await get_job(backend, job.current_job)
     if job.owner != caller.name:
         raise Forbidden(f"job {id} belongs to {job.owner}, and only its owner may enter it or reach its ports")
-    if job.counts is not None and not job.current_job:
+    if job.counts is not None:
         raise Refused(f"{id} stands for several jobs; name one of those that `refab jobs {id}` lists")
     if job.state != "running":
         raise Refused(f"job {id} is not running (it is {job.state}); `refab why {id}` says more")
@@ -168,4 +170,4 @@ async def _find_own_job(backend: Backend, caller: Caller, id: str) -> tuple[_Wor
     except Unreachable:
         check_feature(await backend.ask(GetNode(node=node)), "channels")
         raise
-    return _Worker(node, key.key), {"job": job.current_job or job.id, "owner": job.owner, "unix_user": job.unix_user}
+    return _Worker(node, key.key), {"job": job.id, "owner": job.owner, "unix_user": job.unix_user}
