@@ -87,7 +87,8 @@ def check_succeeded(client: Client, ids: Sequence[str], progress: Progress) -> N
     if progress.jobs["succeeded"] < sum(progress.jobs.values()):
         explanations = [client.why(id, failures=False) for id in ids[:MOST_JOBS_EXPLAINED]]
         reasons = [f"\n{why.id} {why.state}: {why.message}" for why in explanations if why.state != "succeeded"]
-        raise RefabError(f"{format_counts(progress.jobs)}; see `refab why ID`{''.join(reasons)}")
+        unsuccessful = next((why.id for why in explanations if why.state != "succeeded"), "ID")
+        raise RefabError(f"{format_counts(progress.jobs)}; see `refab why {unsuccessful}`{''.join(reasons)}")
 
 
 def follow_job(client: Client, id: str, relay: Callable[[Client, str], bool]) -> int:

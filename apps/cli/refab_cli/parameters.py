@@ -43,7 +43,7 @@ def convert_without_pydantic(parameter: Any, kind: object = None) -> None:
 
 
 JsonFlag = Annotated[bool, flag("--json", "Print one JSON value and nothing else.")]
-WaitFlag = Annotated[bool, flag("--wait", "Then wait, as `refab wait` does.")]
+WaitFlag = Annotated[bool, flag("--wait", "Then wait, as `refab wait ID` does.")]
 Name = Annotated[str, argument("NAME")]
 JobId = Annotated[str, argument("ID", "Name a job, such as 42, or 42.7 in an array.")]
 NodeOfFile = Annotated[

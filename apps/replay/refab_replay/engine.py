@@ -295,6 +295,8 @@ class Replay:
             if line and made and line.type == made.type:
                 if old != new:
                     old = _as_today(line)
+                if line.type == "build-requested" and "indexes" not in old:  # Earlier releases did not record it.
+                    new.pop("indexes", None)
                 if old != new and "redacted" in line.event:
                     old, new = without_text(line.type, old), without_text(line.type, new)
                 if old == new:

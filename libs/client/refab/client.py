@@ -237,7 +237,7 @@ class Client(
 
     def waited(self, id: JobOrId) -> Wait:
         """Returns how long a job that has started or ended had to wait, divided by cause."""
-        return self._call(Wait, f"/jobs/{checked_id(id)}/waited")
+        return self._call(Wait, f"/jobs/{checked_id(id)}/waited?conditions=true")
 
     def set_aside(self, service: str | None = None) -> SetAside:
         """Returns the events that a service (`scheduler`, `worker:NODE`), or any service, could not apply."""

@@ -42,7 +42,7 @@ class Connection:
         inherited = os.environ.get("REFAB_TOKEN", "")
         # REFAB_TOKEN is also a setting of the gateway. So without a URL, it counts only if it is a user's token.
         token = token or (inherited if url or inherited.startswith(TOKEN_PREFIX) else "")
-        advice = "check the URL (REFAB_URL, or that of `refab login`), and that its gateway runs"
+        advice = "check the URL (REFAB_URL, or the one that you logged in to), and that its gateway runs"
         is_running = False
         saved = None if url and token else saved_login()
         if url and not (saved and saved.url == url.rstrip("/")):

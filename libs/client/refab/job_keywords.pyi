@@ -68,7 +68,7 @@ class JobKeywords(TypedDict, total=False):
     delete_logs_on_success: bool
     """Keep Refab's copy of the output only if the job fails."""
     hold: bool
-    """Keep the job held until `refab release`."""
+    """Keep the job held until it is released."""
     rerun: bool
     """If false: Hold the job if its node is lost, and do not run it again."""
     sandbox: bool
@@ -82,7 +82,7 @@ class JobKeywords(TypedDict, total=False):
     new_files: Literal["none", "top", "all"]
     """Also bring back other new files, from the sandbox's top or from any depth."""
     deliver: bool
-    """If false: Leave the outputs in the store, for `refab fetch`."""
+    """If false: Leave the outputs in the store, for `refab fetch ID`."""
     checkpoint: str | PathLike[str] | Iterable[str | PathLike[str]]
     """Keep this file or folder for the job's next attempt."""
     checkpoint_signal: str | int | None

@@ -125,7 +125,7 @@ class Transport:
         except SSLCertVerificationError as error:
             raise RefabError(
                 f"{self._url} is not trusted ({error.verify_message}); use a name that its certificate has, "
-                "and give its authority's certificate in REFAB_TLS_CA or to `refab login --ca`"
+                "and give its authority's certificate in REFAB_TLS_CA or to `refab login URL --ca FILE`"
             ) from None
         except (OSError, HTTPException) as error:
             self.close()

@@ -31,6 +31,11 @@ def _has_instances_for(node: Node, shape: Shape, jobs: int, images: Collection[I
     return all(_most_instances(node, part, images) >= sum(part.values()) for part in parts)
 
 
+def jobs_held(node: Node, shape: Shape, at_most: int, images: Collection[Image]) -> int:
+    """For how many jobs of the shape the node can be programmed to have instances."""
+    return next((jobs for jobs in range(at_most) if not _has_instances_for(node, shape, jobs + 1, images)), at_most)
+
+
 def shortfall(shape: Shape, nodes: Iterable[Node], images: Collection[Image]) -> str | None:
     """Says in words what the job needs and what the nodes can hold. Returns None if the job, or its gang, may fit."""
     seen = []

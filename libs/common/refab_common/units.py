@@ -101,6 +101,14 @@ def format_size(size: int) -> str:
     return f"{size} B"
 
 
+def size_argument(size: int) -> str:
+    """Writes a size exactly and as one word, such as `16G`, so that it can follow a flag in a command."""
+    for unit, scale in (("T", TIB), ("G", GIB), ("M", MIB), ("K", KIB)):
+        if size and size % scale == 0:
+            return f"{size // scale}{unit}"
+    return f"{size}B"
+
+
 def format_duration(seconds: float) -> str:
     if seconds < 1:
         return f"{round(seconds * 1000)}ms"

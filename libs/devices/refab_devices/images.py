@@ -100,7 +100,7 @@ def describe_own_image(config: ImageConfig) -> Image:
     if image.virtual_functions:
         raise BadInput(
             f"{config.file} lists `virtual_functions`, which only an image in the catalogue can have; "
-            "ask an operator to add it with `refab images add`"
+            "ask an operator to add it with `refab images add FILE`"
         )
     return image
 

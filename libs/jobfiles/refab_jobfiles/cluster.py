@@ -44,7 +44,7 @@ def read_cluster(path: Path, check_sources: bool = True) -> ClusterConfig:
                     driver_class(device.driver).checked(device)
             if device.loaded in names_with_build:
                 cause = "a device cannot start with an image that has a `build`"
-                advice = f"remove `loaded`, or use `refab devices program` once {device.loaded} is built"
+                advice = f"remove `loaded`, or run `refab devices program NODE/DEVICE {device.loaded}` once it is built"
                 raise file.error((*location, index, "loaded"), f"{cause}; {advice}")
             _check_loaded_image(file, (*location, index), device, described)
         for index, driver in enumerate(node.discover):

@@ -22,7 +22,7 @@ def test_a_job_goes_only_to_a_worker_that_has_its_time_limit_left(cluster):
 
     assert cluster.running() == [fitting]
     assert [cluster.why(job).code for job in (long, estimated)] == ["no-time-left"] * 2
-    assert cluster.why(long).change == "submit it with --time 1m40s"
+    assert cluster.why(long).change == f"refab update {long} --time 1m40s"
 
     cluster.add_node("lasting", ends_at=1000)
     assert {cluster.node_of(long), cluster.node_of(estimated)} == {"lasting"}

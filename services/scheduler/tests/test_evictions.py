@@ -124,7 +124,7 @@ def test_a_taint_keeps_off_all_but_jobs_that_tolerate_it(cluster):
     tolerations = [(), "gpu=new", "gpu:1h", "gpu=old", "gpu"]
     jobs = [cluster.submit(tolerate=one) for one in tolerations]
     assert cluster.running() == jobs[3:]
-    assert cluster.why(jobs[0]).change == "submit it with --tolerate gpu"
+    assert cluster.why(jobs[0]).change == f"refab update {jobs[0]} --tolerate gpu"
 
 
 def test_a_soft_taint_is_only_a_last_resort(cluster):
@@ -167,7 +167,7 @@ def test_a_cordon_stops_an_array_of_short_jobs_at_once(cluster):
     cluster.change_node("n1", taint=["cordoned"])
     cluster.advance(10)
     assert max(starts(cluster).values()) < 0.1005
-    assert cluster.why(array).advice == "it starts after `refab nodes uncordon n1`"
+    assert cluster.why(array).advice == "it can start after an operator has run `refab nodes uncordon n1`"
     cluster.change_node("n1", untaint=["cordoned"])
     assert len(cluster.running()) == 2
 

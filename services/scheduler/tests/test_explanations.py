@@ -2,6 +2,7 @@
 
 import pytest
 
+from refab_common.contracts.requests.inventory import RemoveNode
 from refab_common.units import MIB
 from support.fixtures import fpga
 
@@ -33,21 +34,21 @@ CASES = {
         {"memory_bytes": 4 * GIB},
         {"tainted": 1, "memory-busy": 2},
         "small has 3 GiB free",
-        "--memory 3 GiB",
+        "--memory 3G",
         {"memory_bytes": 3 * GIB},
     ),
     "gpus-busy": (
         {"gpus": 2, "cpus": 6},
         {"tainted": 1, "too-large": 1, "gpus-busy": 1},
         "big has 1 GPU free",
-        "--gpus 1 and --cpus 3",
+        "--gpus 1 --cpus 3",
         {"gpus": 1, "cpus": 3},
     ),
     "no-gpu-model": (
         {"gpus": 1, "gpu_model": "H100"},
         {"tainted": 1, "too-large": 1, "no-gpu-model": 1},
         None,
-        "no --gpu-model",
+        "--reset gpu-model",
         {"gpu_model": None},
     ),
     "function-busy": (
@@ -61,7 +62,7 @@ CASES = {
         {"require": ["zone=a", "ssd"]},
         {"labels": 3},
         "small fails only ssd",
-        "no --require ssd",
+        "--require zone=a",
         {"require": "zone=a"},
     ),
     "tainted": (
@@ -80,7 +81,7 @@ def test_the_blocker_the_nearest_miss_and_a_change_that_works(cluster, code):
     job = cluster.submit(**spec)
     stored = cluster.parts["scheduler"].core.snapshot()
     why = cluster.why(job)
-    assert (why.code, why.nodes, why.nearest_miss, why.change) == (code, nodes, miss, f"submit it with {words}")
+    assert (why.code, why.nodes, why.nearest_miss, why.change) == (code, nodes, miss, f"refab update {job} {words}")
     assert cluster.parts["scheduler"].core.snapshot() == stored
 
     cluster.change("cancel", job)
@@ -104,15 +105,15 @@ def test_the_expected_start_comes_true_and_is_given_only_where_it_is_known(clust
 
 def test_a_reservation_is_named_with_the_limit_that_would_get_past_it(cluster):
     wide = cluster.submit(cpus=8)
-    why = cluster.why(cluster.submit(cpus=2))
+    why = cluster.why(job := cluster.submit(cpus=2))
     assert why.message == f"big is reserved for job {wide}, which is to start within 1h"
-    assert (why.ahead, why.change) == (wide, "submit it with --time 1h")
+    assert (why.ahead, why.change) == (wide, f"refab update {job} --time 1h")
     assert cluster.submit(cpus=2, time_limit=3600) in cluster.running()
 
 
 def test_a_change_is_tried_as_a_new_job_at_the_end_of_the_line(cluster):
     first, _ = cluster.submit(cpus=4), cluster.submit(cpus=8)
-    assert cluster.why(first).change == "submit it with --cpus 3 and --time 1h"
+    assert cluster.why(first).change == f"refab update {first} --cpus 3 --time 1h"
 
 
 def test_a_job_that_is_not_due_is_told_so_and_promised_no_start(cluster):
@@ -157,7 +158,7 @@ def test_a_job_that_will_preempt_is_told_so_though_it_is_not_due(cluster):
 def test_the_advice_for_a_cordoned_node_names_its_other_taints_too(cluster):
     cluster.change_node("old", taint=["cordoned"])
     why = cluster.why(job := cluster.submit(require="zone=c"))
-    assert why.advice == "it starts after `refab nodes uncordon old` and `refab nodes untaint old old`"
+    assert why.advice.endswith("an operator has run `refab nodes uncordon old` and `refab nodes untaint old old`")
     cluster.change_node("old", untaint=["cordoned", "old"])
     assert job in cluster.running()
 
@@ -168,3 +169,42 @@ def test_a_job_that_a_drain_has_held_is_told_how_to_go_on(cluster):
     cluster.advance(100)
     why = cluster.why(job)
     assert (why.state, why.advice) == ("held", f"check what it has done so far; `refab release {job}` runs it again")
+
+
+def test_nodes_that_have_left_the_cluster_are_not_counted(cluster):
+    cluster.ask(RemoveNode(node="old"))  # The inventory does the same when a pilot ends.
+    job = cluster.submit(require="nolabel")
+    assert cluster.why(job).nodes == {"labels": 2}
+    for node in ("small", "big"):
+        cluster.ask(RemoveNode(node=node))
+    cluster.settle()
+    assert (cluster.why(job).nodes, cluster.why(job).message) == ({}, "the cluster has no nodes")
+
+
+@pytest.mark.parametrize("needs", [{"functions": {"A": 1}}, {"device_type": "emu"}])
+def test_the_advice_for_a_drained_card_is_to_resume_it(cluster, needs):
+    cluster.change_regions("drain", "big/fpga0")
+    assert cluster.why(cluster.submit(**needs)).advice.endswith("has run `refab devices resume big/fpga0/0`")
+
+
+@pytest.mark.parametrize(
+    ("options", "outcome", "words"),
+    [
+        ({"time_limit": 90}, "time-limit", "--time 3m"),
+        ({"disk_bytes": 750 * MIB}, "over-disk", "--disk 1500M"),
+        ({"memory_bytes": GIB, "on_memory_overuse": "kill"}, "memory-limit", "--memory 2G"),
+    ],
+)
+def test_a_job_that_failed_at_a_limit_is_given_the_command_that_rescues_it(cluster, options, outcome, words):
+    job = cluster.submit(**options)
+    cluster.finish(job, 137, outcome)
+    assert cluster.why(job).advice.startswith(f"`refab rescue {job} {words}` runs it again")
+
+
+def test_it_does_not_advise_to_uncordon_a_node_that_is_too_small(cluster):
+    cluster.change_node("old", taint=["cordoned"])
+    why = cluster.why(cluster.submit(require="zone=c", cpus=2))
+    assert (
+        why.advice
+        == "removing the taints would not be enough: needs 2 CPUs, but the largest node that it may use has 1 CPU"
+    )

@@ -31,7 +31,7 @@ def submit(
     context: typer.Context,
     words: Annotated[list[str], argument("FILE | -- COMMAND")],
     var: Annotated[list[str] | None, option("NAME=VALUE", "Set a variable or macro of the file. Repeatable.")] = None,
-    hold: Annotated[bool, flag("--hold", "Keep it held until `refab release`.")] = False,
+    hold: Annotated[bool, flag("--hold", "Keep it held until it is released.")] = False,
     wait: WaitFlag = False,
     dry_run: Annotated[bool, flag("--dry-run", "List the jobs and submit nothing.")] = False,
     json: JsonFlag = False,

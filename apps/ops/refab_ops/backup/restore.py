@@ -56,7 +56,7 @@ def restore_backup(
 ) -> Restored:
     manifest = archive.verify(file, label, _ALLOWED_MEMBERS)
     if "scheduler" not in (*manifest.revisions, *manifest.without):
-        raise BadInput(f"{label} has no scheduler's database, so `refab backup` did not write it")
+        raise BadInput(f"{label} has no scheduler's database, so it is not a backup of Refab")
     for service, revisions in manifest.revisions.items():
         formats.check_revisions(label, revisions, revisions_of(service) if service in SERVICES else ())
     with ExitStack() as stack:

@@ -31,7 +31,7 @@ def check_gateway(connect: Callable[[], Client], listens_beyond_loopback: bool, 
             yield warning("encryption", "the gateway speaks plain HTTP beyond loopback, so tokens can be read", advice)
         user = client.whoami().user
     except Refused as error:
-        yield broken("token", f"the gateway refuses it: {error}", "get one from an operator, and `refab login`")
+        yield broken("token", f"the gateway refuses it: {error}", "get one from an operator, and `refab login URL`")
         return
     except RefabError as error:
         cause, _, advice = str(error).partition("; ")
@@ -88,7 +88,8 @@ def _check_served_certificate(client: Client) -> Findings:
 def _check_nodes(client: Client) -> Findings:
     nodes = client.nodes()
     if lost := [node.name for node in nodes if node.state == "unreachable"]:
-        advice = "start the worker there, or check its way to the bus; `refab nodes remove` forgets one that is gone"
+        advice = "start the worker there, or check its way to the bus; "
+        advice += f"`refab nodes remove {lost[0]}` forgets that node if it is gone"
         yield broken("nodes", f"unreachable: {listed(lost)}", advice)
     if ready := sum(node.state == "ready" for node in nodes):
         yield ok("nodes", f"{ready} ready")

@@ -6,6 +6,7 @@ job file or built in Python.
 
 import json
 import os
+import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -74,7 +75,9 @@ class WorkflowCalls(UpdateCalls):
         if isinstance(workflow, str | os.PathLike):
             source = Source(path=os.path.abspath(workflow), folder=working_folder(), variables=dict(variables or {}))
             if not (described := read_job_file(source)).is_workflow:
-                raise BadInput(f"{workflow} is not a workflow; submit it with `refab submit`")
+                raise BadInput(
+                    f"{workflow} is not a workflow; submit it with `refab submit {shlex.quote(str(workflow))}`"
+                )
         elif variables:
             raise BadInput("variables are for a workflow in a file")
         else:

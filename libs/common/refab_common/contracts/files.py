@@ -186,7 +186,7 @@ class StagingSpec(UserModel):
         CHOICE, "Also bring back other new files, from the sandbox's top or from any depth.", "top|all", default="none"
     )
     """Also bring back the files that the job made or changed: only those in the sandbox itself, or at any depth."""
-    deliver: bool = option(FLAG, "Leave the outputs in the store, for `refab fetch`.", default=True)
+    deliver: bool = option(FLAG, "Leave the outputs in the store, for `refab fetch ID`.", default=True)
     checkpoint_files: Annotated[
         tuple[Annotated[PathText, AfterValidator(_in_job_folder)], ...], Sensitive.WORDS, accept_single(str, dict)
     ] = option(PATHS, "Keep this file or folder for the job's next attempt.", "NAME", keyword="checkpoint", default=())

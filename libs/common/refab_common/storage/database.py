@@ -205,7 +205,9 @@ class Sqlite(Database):
     def _failure(self, error: BaseException | None) -> RefabError:
         if isinstance(error, sqlite3.OperationalError):  # The file is locked or the disk is full, which may pass.
             return DatabaseAway(str(error))
-        return RefabError(f"{self.engine.url.database} is unusable ({error}); `refab restore` brings back a backup")
+        return RefabError(
+            f"{self.engine.url.database} is unusable ({error}); `refab restore FILE` brings back a backup"
+        )
 
     async def close(self) -> None:
         if self._connection is not None:

@@ -108,7 +108,8 @@ class BuildTools:
             names = " ".join(dict.fromkeys(packages))
             steps.append(f"install them on a node with `apt install {names}`, and restart its worker")
         if labels:
-            steps.append(f"give a node that has them labels that match {' and '.join(labels)} (`refab nodes label`)")
+            wanted = " and ".join(labels)
+            steps.append(f"give a node that has them labels that match {wanted} (`refab nodes label NODE LABEL`)")
         return "; ".join(steps) or "start a worker"
 
 

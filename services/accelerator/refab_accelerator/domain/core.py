@@ -224,7 +224,7 @@ class AcceleratorCore(Core):
         if not (image := self._catalogue.shared.get(command.image)):
             if command.image in self._image_builds.sources:
                 raise Refused(f"{command.image} is not built; `refab images build {command.image} --wait` builds it")
-            raise NotFound(f"the catalogue has no image {command.image}; `refab images add` one")
+            raise NotFound(f"the catalogue has no image {command.image}; `refab images add FILE` adds one")
         if device.fixed:
             raise Refused(f"{node.name}/{device.name} is fixed, and is never reprogrammed")
         if not device.matches_type(image):
@@ -234,7 +234,7 @@ class AcceleratorCore(Core):
         if node.state != "ready":
             raise Refused(f"{node.name} is {node.state}")
         if reason := self._quarantine.why_image_is_quarantined(image.key):
-            raise Refused(f"{reason.message}; `refab images resume` lifts that")
+            raise Refused(f"{reason.message}; `refab images resume {image.name}` lifts that")
         return image
 
     # From the scheduler

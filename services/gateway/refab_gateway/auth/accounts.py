@@ -70,7 +70,9 @@ class Accounts:
                 connection.execute(delete(users).where(users.c.name == user.name))
                 connection.execute(insert(users), dict(user))
             elif self._existing(user.name, stored) != user:
-                raise Refused(f"there is a user {user.name} already; `refab users change` changes them")
+                raise Refused(
+                    f"there is a user {user.name} already; `refab users change {user.name} --help` has the options"
+                )
 
         await self._write(add)
 
@@ -114,7 +116,7 @@ class Accounts:
             still_stored = set(connection.scalars(select(tokens.c.id).where(tokens.c.id.in_(ancestors))))
             connection.execute(delete(tokens).where(tokens.c.expires_at <= now))
             if connection.execute(select(func.count()).where(tokens.c.user == name)).scalar_one() >= MOST_TOKENS:
-                raise Refused(f"{name} has {MOST_TOKENS} tokens, which is the most; `refab tokens revoke` some")
+                raise Refused(f"{name} has {MOST_TOKENS} tokens, which is the most; `refab tokens revoke ID` ends one")
             token = Token(
                 id=id,
                 user=name,

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 from nats.aio.msg import Msg
 
 from refab_common.bus.wire import name_of
-from refab_common.contracts.api.replies import Wait, WaitCause, WaitPart
+from refab_common.contracts.api.replies import CONDITION_CAUSES, Wait, WaitCause, WaitPart
 from refab_common.contracts.jobs import Job
 from refab_common.errors import RefabError, Refused
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
+from refab_gateway.events.deferrals import Deferrals
 from refab_gateway.events.index.keys import WantedKeys, region_key
 from refab_gateway.events.job_filter import JobFilter
 from refab_gateway.events.jobs_ahead import JobsAhead
@@ -46,7 +47,8 @@ _JOBS_AHEAD_DETAIL = "other jobs had the resources, or came first"
 
 # The ranks of intervals. Where several overlap, the first in this list is the cause. LOAD is the programming of a
 # region with an image, DISPATCH is the job's way to its worker, and NO_PLACE means that no node could take the job.
-NODE_DOWN, RUNNING, HELD, SERVICE_DOWN, LOAD, DISPATCH, NO_PLACE, JOBS_AHEAD = range(8)
+# DEFERRED means that it was in no queue.
+NODE_DOWN, RUNNING, HELD, DEFERRED, SERVICE_DOWN, LOAD, DISPATCH, NO_PLACE, JOBS_AHEAD = range(9)
 
 
 class _Interval(NamedTuple):
@@ -89,6 +91,16 @@ async def read_wait(backend: Backend, job: Job, since: float | None, until: floa
         if not breakdown.jobs_ahead.needs_higher_limit:
             return breakdown.result()
         limit *= 8
+
+
+def with_conditions_as_held(wait: Wait) -> Wait:
+    """Merges the parts of `CONDITION_CAUSES` into the part `held`, for a client that would refuse those causes."""
+    merged = [part for part in wait.parts if part.cause in (*CONDITION_CAUSES, "held")]
+    parts = [part for part in wait.parts if part not in merged]
+    if merged:
+        seconds = round(sum(part.seconds for part in merged), 6)
+        parts.append(WaitPart(cause="held", seconds=seconds, detail=merged[0].detail))
+    return Wait(seconds=wait.seconds, parts=tuple(sorted(parts, key=lambda part: -part.seconds)))
 
 
 def _last_start(job: Job) -> float | None:
@@ -142,9 +154,12 @@ class _WaitBreakdown(Sink):
         self.keys.add(*(f"unreachable {node}" for node in nodes))
         self._filter = JobFilter(job.id, keys=self.keys, wants_whole_shape=False)
         self.jobs_ahead = JobsAhead(self.keys, placements.started_tickets, jobs_to_follow)
+        self._deferrals = Deferrals(job, self.keys)
         self._end = _last_start(job)
         """When the wait ended. For a job that never started, that is when it finished."""
         self._shape: str | None = None
+        self._shapes: list[tuple[float, str]] = []
+        """Each shape that the job has had, with the time from which it had it."""
         self._intervals: list[_Interval] = []
         self._reasons: defaultdict[str, list[tuple[float, dict[str, str] | None]]] = defaultdict(list)
         """By shape: each time that the reason for having no place changed, and the new reason."""
@@ -167,6 +182,7 @@ class _WaitBreakdown(Sink):
         at = _seconds(event["time"])
         service = name_of(event["source"])
         is_mine = self._filter.includes(event)
+        self._deferrals.add(kind, data, at, is_mine)
         # A service that starts says in `away` for how many seconds it was down.
         if kind == "core-restored" and data["away"]:
             self._service_returned(service, max(at - data["away"], self._since.get(service, 0)), at)
@@ -210,20 +226,22 @@ class _WaitBreakdown(Sink):
     def _job_changed(self, kind: str, data: dict[str, Any], at: float) -> None:
         if kind in ("job-submitted", "job-image-read"):
             self._shape = data["shape"]
+            self._shapes.append((at, data["shape"]))
         elif kind == "job-updated":
             self._shape = data["new_shape"]
+            self._shapes.append((at, data["new_shape"]))
         elif kind == "job-requeued":
             self._requeued_at = at
             self._exited_at = self._exited_at or at
         elif kind == "job-held":
             self._intervals.append(_Interval(HELD, at, float("inf"), "held", data["reason"]["message"]))
-        elif kind == "job-released":
+        elif kind in ("job-released", "job-finished"):
             self._intervals = [
                 one._replace(end=min(one.end, at)) if one.rank == HELD else one for one in self._intervals
             ]
-        elif kind == "job-finished" and self._end is None:
-            self._end = at
-            self.is_complete = True
+            if kind == "job-finished" and self._end is None:
+                self._end = at
+                self.is_complete = True
         elif kind == "job-started" and (allocation := self._assigned_allocation):
             start = _seconds(data["at"])
             node = allocation["node"]
@@ -256,13 +274,15 @@ class _WaitBreakdown(Sink):
             raise Refused(f"the bus no longer has the events of job {self._job.id}")
         first, last = self._job.submitted_at, self._end
         intervals = [*self._intervals, _Interval(JOBS_AHEAD, first, last, "jobs-ahead", _JOBS_AHEAD_DETAIL)]
+        intervals += (_Interval(DEFERRED, *deferral) for deferral in self._deferrals.result(last))
         for attempt in self._job.attempts:
             if attempt.started_at:
                 intervals.append(_Interval(RUNNING, attempt.started_at, attempt.ended_at or last, None))
-        for (start, reason), (end, _) in pairwise([*self._reasons[self._shape], (last, None)]):
-            if reason and not reason["code"].endswith("-busy"):
-                cause = _CAUSE_OF_CODE.get(reason["code"], "no-place")
-                intervals.append(_Interval(NO_PLACE, start, end, cause, reason["message"]))
+        for (since, shape), (until, _) in pairwise([*self._shapes, (last, "")]):
+            for (start, reason), (end, _) in pairwise([*self._reasons[shape], (last, None)]):
+                if reason and not reason["code"].endswith("-busy") and max(start, since) < min(end, until):
+                    cause = _CAUSE_OF_CODE.get(reason["code"], "no-place")
+                    intervals.append(_Interval(NO_PLACE, max(start, since), min(end, until), cause, reason["message"]))
         return _sum_by_cause(intervals, first, last)
 
 

@@ -125,7 +125,7 @@ async def rescue_jobs(
             break
         last_index = command.last
     if not count:
-        raise Refused(f"job {id} has nothing that failed or was cancelled; `refab release` lets a held job run")
+        raise Refused(f"job {id} has nothing that failed or was cancelled; `refab release {id}` lets a held job run")
     return ChangedWithWarnings(id=id, jobs=count, warnings=tuple(dict.fromkeys(warnings)))
 
 

@@ -76,8 +76,8 @@ async def requeue(
     changed = await _change(backend, caller, "requeue", dict(body, job=id))
     if not changed.jobs:
         raise Refused(
-            f"job {id} is not running, or runs on a terminal; `refab release` runs a held job, "
-            "and `refab rescue` one that has failed"
+            f"job {id} is not running, or runs on a terminal; `refab release {id}` runs a held job, "
+            f"and `refab rescue {id}` one that has failed"
         )
     return changed
 

@@ -28,7 +28,7 @@ from refab_gateway.auth.callers import Caller
 from refab_gateway.auth.privacy import visible_explanation, visible_jobs, visible_queue
 from refab_gateway.backend import Backend
 from refab_gateway.events.export import EventQuery, send_events
-from refab_gateway.events.wait_breakdown import break_down_wait
+from refab_gateway.events.wait_breakdown import break_down_wait, with_conditions_as_held
 from refab_gateway.http.disconnects import ending_on_disconnect
 from refab_gateway.http.inputs import QueryTime, RouteInput, fields_of
 from refab_gateway.http.io import BYTES, JSON_LINES, StreamedResponse, read_json_object
@@ -182,13 +182,15 @@ async def why(id: JobId, backend: CurrentBackend, caller: CurrentCaller, failure
 
 
 @group.get("/jobs/{id}/waited", role="viewer")
-async def waited(id: JobId, backend: CurrentBackend, caller: CurrentCaller) -> Wait:
+async def waited(id: JobId, backend: CurrentBackend, caller: CurrentCaller, conditions: bool = False) -> Wait:
     """Break a job's wait down by cause.
 
     Each part is `{cause, seconds, detail}`. The status is 409 for an array or for a job that has not started, and 500
-    if its events take over 10 seconds to read.
+    if its events take over 10 seconds to read. With `conditions=true`, each start condition has a cause of its own,
+    such as `dependency` or `throttle`. Otherwise they count as `held`.
     """
-    return await break_down_wait(backend, caller, id)
+    wait = await break_down_wait(backend, caller, id)
+    return wait if conditions else with_conditions_as_held(wait)
 
 
 @fields_of(EventQuery, without=("job", "type", "told"))

@@ -46,7 +46,7 @@ def _problem(pool: PoolRecord) -> Reason | None:
         earlier = f"\nBefore that, {pool.failure.message}" if pool.failure else ""
         return Reason(code="site-away", message=f"the site does not answer: {pool.site_error}{earlier}")
     if pool.declined and not pool.failure:
-        message = "a worker sat idle while jobs waited, so the pool no longer grows for those; `refab why` tells why"
+        message = "a worker sat idle while jobs waited, so the pool no longer grows for those; `refab why ID` says why"
         if pool.short_stay is not None:
             message = (
                 f"its workers have only {format_duration(pool.short_stay)} left once they have started, so the pool no "

@@ -307,6 +307,7 @@ class SchedulerCore(Core):
     def node_removed(self, event: events.NodeRemoved) -> None:
         """The node stays in the cache until the next `reindex`. It is kept for good if a record still names it."""
         self._recovery.nodes.drop(event.node)
+        self._nodes.removed.add(event.node)
         self._reservation_lifecycle.review_soon()
         is_clearing = any(event.node in queue.record.clearing for queue in self._pass.clearing.values())
         if event.node in self._node_records and not is_clearing and not self.allocations.on(event.node):

@@ -53,7 +53,7 @@ class ImageUsable(Plugin):
         assert fault
         if fault.code in ("no-image", "image-not-built"):
             return Rejection(fault.message, None, code=fault.code)
-        return Rejection(fault.message, "`refab images resume` lifts a quarantine")
+        return Rejection(fault.message)
 
 
 class RegionOfType(Plugin):

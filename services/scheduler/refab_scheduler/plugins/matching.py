@@ -61,7 +61,7 @@ class Labels(Plugin):
             return Rejection(message)
         words = " ".join(f"--require {shlex.quote(selector)}" for selector in missed)
         change = Change(f"no {words}", {"require": tuple(one for one in required if one not in missed)})
-        advice = "`refab nodes` shows the labels, and `refab nodes label` adds one"
+        advice = "`refab nodes` shows each node's labels"
         return Rejection(message, advice, nearest_miss=f"{node} fails only {' and '.join(missed)}", change=change)
 
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
@@ -110,13 +110,10 @@ class Taints(Plugin):
         message = f"does not tolerate the taints on {plural(len(found), 'node')}: {', '.join(every[:8])}"
         keys = [taint.key for taint in found[node]]
         miss = f"{node} has {', '.join(map(str, found[node]))}"
-        if {CORDONED, DRAINING} & set(keys):
-            advice = f"it starts after `refab nodes uncordon {node}`"
-            if others := [key for key in keys if key not in (CORDONED, DRAINING)]:
-                advice += f" and `refab nodes untaint {node} {shlex.join(others)}`"
-            return Rejection(message, advice, nearest_miss=miss)
+        if {CORDONED, DRAINING} & set(keys):  # The scheduler adds the advice, since that depends on the other filters.
+            return Rejection(message, nearest_miss=miss)
         change = Change(" ".join(f"--tolerate {key}" for key in keys), {"tolerate": (*shape.tolerate, *keys)})
-        return Rejection(message, "`refab nodes untaint` removes a taint", nearest_miss=miss, change=change)
+        return Rejection(message, nearest_miss=miss, change=change)
 
     def score(self, cycle: Cycle, rows: Rows) -> Scores | None:
         tolerated = self._tolerated_nodes(cycle.shape, soft=True)

@@ -6,9 +6,9 @@ and `among` marks the nodes that earlier filters have left.
 
 import numpy as np
 
-from refab.plugins import WHOLE, Cycle, Mask, Plugin, Rejection, Shape, Submission, Toleration, millis
+from refab.plugins import WHOLE, Change, Cycle, Mask, Plugin, Rejection, Shape, Submission, Toleration, millis
 from refab_scheduler.plugins.matching import matching_all, nearest_match
-from refab_scheduler.plugins.resources import describe_amount, round_down, suggest_less
+from refab_scheduler.plugins.resources import amount_argument, describe_amount, round_down, suggest_less
 
 ASK_OPERATOR = "`refab namespaces list` shows its rules, which an operator can change"
 
@@ -181,13 +181,27 @@ class Quota(Plugin):
         is_short = any(amounts[name] for name in self._exceeded(shape, left))
         return is_short and not (shape.functions and self._has_no_image(shape))
 
+    def _advice_to_raise(self, shape: Shape, limits: dict[str, int]) -> str | None:
+        """Names the command that raises the quotas which the job exceeds by itself, if there are such quotas."""
+        flags = []
+        for name in self._exceeded(shape, limits):
+            needed = _amounts(shape)[name] * (shape.gang or 1)
+            amount = amount_argument(name, needed if name == "memory_bytes" else needed / WHOLE)
+            flags.append(f"--max-{name.removesuffix('_bytes')} {amount}")
+        command = f"refab namespaces set {shape.namespace} {' '.join(flags)}"
+        return f"it exceeds the quota by itself; it can start after an operator has run `{command}`" if flags else None
+
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape, advice = cycle.shape, "it starts when other jobs of the namespace end"
         left = self._quota_left(shape)
         limits = self._limits(shape)
         if shape.exclusive and not self._whole_nodes_within(among, limits, shape.gang or 1).any():
             quota = f"the quota of the namespace {shape.namespace}"
-            return Rejection(f"it counts as a whole node, and the nodes that suit it exceed {quota}", ASK_OPERATOR)
+            return Rejection(
+                f"it counts as a whole node, and the nodes that suit it exceed {quota}",
+                self._advice_to_raise(self._on_whole_node(shape, among, {}, shape.gang or 1), limits),
+                change=Change("no --exclusive", {"exclusive": False}),
+            )
         if not (exceeded := self._exceeded(self._charged(cycle, among, left), left)):
             ahead = self._reserve_for_first_due(shape, left)
             message = f"job {ahead} is next for the quota of the namespace {shape.namespace}"
@@ -199,6 +213,6 @@ class Quota(Plugin):
         less = round_down(free) if name == "memory_bytes" else (free // WHOLE or free / WHOLE)
         return Rejection(
             f"the namespace {shape.namespace} is using {used} of its quota of {limit}",
-            ASK_OPERATOR if self._exceeded(shape, limits) else advice,
+            self._advice_to_raise(shape, limits) or advice,
             change=None if name == "jobs" or shape.exclusive else suggest_less(**{name: less}),
         )

@@ -24,18 +24,21 @@ from refab.plugins import (
     millis,
     plural,
 )
+from refab_common.units import size_argument
 from refab_scheduler.plugins.caching import cached_until_nodes_change
 
 MIB = 1 << 20
 WAIT_ADVICE = "it starts when running jobs end"
 
 
+def amount_argument(name: str, amount: float) -> str:
+    """Writes an amount of a resource, such as `cpus` or `memory_bytes`, as it is typed after a flag."""
+    return size_argument(int(amount)) if name.endswith("_bytes") else f"{amount:.10g}"
+
+
 def suggest_less(**values: float) -> Change | None:
     """Suggests asking for these smaller amounts, such as `cpus=2`. None if one of them is zero."""
-    words = (
-        f"--memory {format_size(int(value))}" if name == "memory_bytes" else f"--{name} {value:g}"
-        for name, value in values.items()
-    )
+    words = (f"--{name.removesuffix('_bytes')} {amount_argument(name, value)}" for name, value in values.items())
     return Change(" ".join(words), values) if values and all(values.values()) else None
 
 
@@ -74,7 +77,7 @@ class NodeReady(Plugin):
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         message = "no other node is ready" if cycle.fitting else "no node is ready"
         advice = "start a worker; `refab nodes` shows each node's state"
-        return Rejection(message if self.cluster.hosts else "the cluster has no nodes", advice)
+        return Rejection(message if among.any() else "the cluster has no nodes", advice)
 
 
 class LargeEnough(Plugin):
@@ -117,7 +120,7 @@ class LargeEnough(Plugin):
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         shape = cycle.shape
         cluster = self.cluster
-        advice = "cancel it and ask for less, or add a larger node"
+        advice = "it needs a larger node, or smaller requests"
         if members := int(self._capacity(shape)[among].sum()):
             return Rejection(f"needs room for {shape.gang} members, but the nodes hold {members}", advice)
         asked = {"cpus": shape.cpus, "memory_bytes": shape.memory_bytes, "gpus": shape.gpus}

@@ -12,7 +12,6 @@ from refab.plugins import (
     CONDA,
     LOCAL_JOBS,
     SUBMIT_SIDE,
-    Change,
     Column,
     Cycle,
     Host,
@@ -21,7 +20,7 @@ from refab.plugins import (
     Rejection,
     format_size,
 )
-from refab_scheduler.plugins.resources import WAIT_ADVICE
+from refab_scheduler.plugins.resources import WAIT_ADVICE, suggest_less
 
 
 class SubmitSide(Plugin):
@@ -81,10 +80,11 @@ class DiskFree(Plugin):
         largest = int(self.cluster.each(among, lambda host: host.node.disk_bytes).max())
         needs = f"needs {format_size(size)} of disk"
         if size > largest:
-            advice = "cancel it and ask for less, or add a node with more"
-            return Rejection(f"{needs}, but the largest node has {format_size(largest)}", advice)
+            advice = "it needs a node with more disk space, or a smaller request"
+            message = f"{needs}, but the largest node has {format_size(largest)}"
+            return Rejection(message, advice, change=suggest_less(disk_bytes=largest))
         most = int(self.cluster.each(among, self._free).max())
-        change = Change(f"--disk {format_size(most)}", {"disk_bytes": most}) if most else None
+        change = suggest_less(disk_bytes=most)
         return Rejection(f"{needs}, and the most free on one node is {format_size(most)}", WAIT_ADVICE, change=change)
 
 

@@ -278,7 +278,8 @@ class WorkflowCore(Core):
     def _vertex_to_update(self, id: str) -> Vertex:
         graph, vertex = WorkflowViews(self.graphs, self.now).find(id)
         if graph.root.has_ended:
-            raise Refused(f"workflow {graph.workflow.id} has already ended; `refab rescue` takes the same options")
+            ended = graph.workflow.id
+            raise Refused(f"workflow {ended} has already ended; `refab rescue {ended}` takes the same options")
         return vertex
 
     @handles

@@ -56,12 +56,26 @@ class ListedImage(Image):
     """Set if the image has sources."""
 
 
-WaitCause = Literal["jobs-ahead", "load", "outage", "held", "no-place", "dispatch"]
+WaitCause = Literal[
+    "jobs-ahead",
+    "load",
+    "outage",
+    "held",
+    "no-place",
+    "dispatch",
+    "dependency",
+    "begin-time",
+    "singleton",
+    "throttle",
+    "workflow",
+]
 """Why a job waited.
 
 `load` is the programming of an FPGA region, and `outage` means that a service or hardware was out of order. `no-place`
 means that no node could take the job, and `dispatch` is its way from the scheduler to its worker.
 """
+CONDITION_CAUSES: tuple[WaitCause, ...] = ("dependency", "begin-time", "singleton", "throttle", "workflow")
+"""The causes that kept a job out of its queue. A client of the first release knows none of them."""
 
 
 class WaitPart(Model):

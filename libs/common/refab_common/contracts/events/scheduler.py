@@ -31,6 +31,8 @@ class BuildRequested(Event, wire_type="build-requested"):
     job: str
     rebuild: bool = False
     region: RegionId | None = None
+    indexes: Annotated[str | None, LEFT_OUT_IF_NONE] = None
+    """If `job` is an array of which other jobs stay outside the queue, this says which jobs have joined it."""
 
 
 class AllocationRequested(Event, wire_type="allocation-requested"):

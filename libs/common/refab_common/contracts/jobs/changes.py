@@ -26,7 +26,9 @@ class SpecChanges(_UpdatableFields):
     # With a return type, pydantic would describe that type in the JSON schema, and not the model's fields.
     @model_serializer(mode="wrap")
     def _only_given_fields(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
-        return {name: value for name, value in serialize(self).items() if name in self.model_fields_set}
+        # A spec leaves out some fields while they are null or false. Here that value means a reset, so it is kept.
+        serialized = serialize(self)
+        return {name: serialized.get(name, value) for name, value in self.values.items()}
 
     @property
     def values(self) -> dict[str, Any]:

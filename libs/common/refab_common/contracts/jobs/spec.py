@@ -131,7 +131,7 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
     rerun: bool = option(FLAG, "Hold the job if its node is lost, and do not run it again.", default=True)
     """Whether the job may run again when nobody knows how far an attempt got."""
     hold: bool = option(
-        FLAG, "Keep the job held until `refab release`.", not_in=("command",), own_flag="submit --hold", default=False
+        FLAG, "Keep the job held until it is released.", not_in=("command",), own_flag="submit --hold", default=False
     )
     terminal: Terminal | None = option(
         ValueType(),

@@ -56,7 +56,7 @@ async def _worker_of(backend: Backend, caller: Caller, id: str) -> str | None:
     if job.owner != caller.name:
         raise Forbidden(f"job {id} belongs to {job.owner}, and only its owner may use its terminal")
     if not job.spec.terminal:
-        raise Refused(f"job {id} has no terminal; `refab run --pty` starts a job that has one")
+        raise Refused(f"job {id} has no terminal; `refab run --pty -- bash` starts a job that has one")
     if job.state == "pending":
         raise Refused(f"job {id} has not started; `refab why {id}` says why")
     return f"worker:{job.attempts[-1].node}" if job.state == "running" else None

@@ -48,6 +48,8 @@ class NodeCache:
         self.version = self.layout = 0
         self.capacity = Capacity(0, 0, 0, 0)
         self.reservations = reservations
+        self.removed: set[str] = set()
+        """The nodes that have left the cluster. They keep their rows until the cache is built again."""
         self._stale: set[int] = set()
         self._tainted: set[int] = set()
         self._table: Column = np.zeros((len(COLUMNS), 0), np.int64)
@@ -61,8 +63,12 @@ class NodeCache:
     def host(self, name: str) -> Host:
         return self.hosts[self.row[name]]
 
+    def removed_rows(self) -> list[int]:
+        return sorted(self.row[name] for name in self.removed if name in self.row)
+
     def update(self, node: Node) -> bool:
         """Returns whether the node is new, or has changed in a way that affects which jobs suit it."""
+        self.removed.discard(node.name)
         if node.name in self.row:
             layout_changed = _layout(self[node.name].node) != _layout(node)
             self._count(self[node.name], -1)

@@ -54,7 +54,7 @@ class Rescues:
         if submission.workflow:
             raise Refused(f"job {query.job} belongs to a workflow; `refab rescue {submission.workflow}` runs it again")
         if submission.spec.terminal:
-            raise Refused(f"job {query.job} ran on a terminal; start another with `refab run --pty`")
+            raise Refused(f"job {query.job} ran on a terminal; start another with `refab run --pty -- COMMAND`")
         is_live = str(submission.id) in self._store.submissions
         return RescueJobs(
             submission=submission.id,

@@ -228,7 +228,9 @@ class JobStore:
         for shape in submission.shapes:
             if of_shape := submission.with_shape(indexes, shape):
                 self._queues.note_cause(self._queues.by_id[shape])
-                self._core.emit(events.BuildRequested(shape=shape, job=_name_of(submission, of_shape)))
+                is_part = submission.deferred and len(of_shape) > 1
+                part = str(of_shape) if is_part and len(of_shape.ranges) <= MAX_RANGES else None
+                self._core.emit(events.BuildRequested(shape=shape, job=_name_of(submission, of_shape), indexes=part))
 
     def take(self, queue: Queue, count: int) -> tuple[Submission, list[JobRecord]]:
         """Take up to `count` jobs of the queue's oldest submission, for the caller to give to an allocation."""

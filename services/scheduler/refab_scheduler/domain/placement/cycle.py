@@ -60,11 +60,16 @@ class CycleRunner:
         return Vetoed(entry, self._plugins.report_fault(entry, point, error, report=not cycle.explaining))
 
     def filter(
-        self, cycle: Cycle, without: Sequence[int] = (), ruled_out: dict[str, int] | None = None
+        self,
+        cycle: Cycle,
+        without: Sequence[int] = (),
+        ruled_out: dict[str, int] | None = None,
+        filters: Sequence[PluginEntry] | None = None,
     ) -> Blocker | None:
         """Run the filters and set `cycle.room`, or return the filter that left too little room.
 
         The nodes in the rows `without` are left out. `ruled_out` gets the number of nodes that each filter removed.
+        `filters` replaces those of the policy.
         """
         self._allocations.nodes.refresh()
         room, among = _unlimited_room(len(self._allocations.nodes.hosts), tuple(without))
@@ -72,7 +77,7 @@ class CycleRunner:
         cycle.room = room
         cycle.suitable = cycle.loadable = None
         cycle.allowed = UNLIMITED
-        for entry in self._plugins.at["filter"]:
+        for entry in self._plugins.at["filter"] if filters is None else filters:
             # The filters for free room come last. The nodes that reach them would do if other jobs made room.
             if cycle.suitable is None and entry.plugin.crowding:
                 if cycle.shape.local:  # A local job runs however busy its node is.

@@ -1,5 +1,6 @@
 """Explains why a job is in its state. The explanation is worked out when asked for, so its numbers are current."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -14,7 +15,7 @@ from refab_common.indexes import Indexes
 from refab_common.units import plural
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
-from refab_scheduler.domain.framework import FAULTS, Plugins
+from refab_scheduler.domain.framework import FAULTS, PluginEntry, Plugins
 from refab_scheduler.domain.jobs.dependencies import Dependencies, why_deferred
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
@@ -22,6 +23,8 @@ from refab_scheduler.domain.model.queues import Queue
 from refab_scheduler.domain.placement.cycle import CycleRunner, Vetoed
 from refab_scheduler.domain.placement.plugin_access import PluginCluster
 from refab_scheduler.domain.placement.scheduling_pass import SchedulingPass
+from refab_scheduler.domain.queries.advice import advice_for, after_commands, change_in_words
+from refab_scheduler.domain.queries.out_of_service import commands_to_restore
 from refab_scheduler.domain.queues.order import QueueOrder
 from refab_scheduler.domain.queues.table import QueueTable
 
@@ -33,10 +36,11 @@ START_A_SUBMIT_SIDE = "start a worker that sees your folder with REFAB_SUBMIT_SI
 STARTING = Rejection("its resources are being allocated", "it starts in a moment", "starting")
 NOT_DUE = "it has not waited long enough for a reservation, so others may go first; a short --time brings that forward"
 PREEMPTS = "jobs of a lower priority will be ended for it, unless room comes free first"
-RELEASE = "check what it has done so far; `refab release {id}` runs it again"
 BOOKED = "advance-reservation"
 """The code of the filters for advance reservations. Under this key they note in `cycle.data` what they ruled out."""
-MOST_SUGGESTIONS = 4
+MOST_SUGGESTIONS = 6
+LAST_STAGE_FOR_KINDS_OF_NODE = 50
+"""The filters up to this stage judge what a node is. Later ones judge what is loaded, booked or running on it."""
 LATEST_TIME = 2.0**37
 """Later times cannot be written as dates."""
 
@@ -49,38 +53,11 @@ class Verdict(NamedTuple):
     cycle: Cycle | None = None
 
 
-ADVICE = {
-    "dependency-failed": "once that job has ended as it should, `refab rescue {id}` runs this one",
-    "singleton": "it joins the queue when that job has ended or is cancelled; a held job counts as unfinished",
-    "start-by-passed": "`refab rescue {id}` queues it again without that time",
-    "held-by-user": "`refab release {id}` lets it run",
-    "no-unix-user": "after a change on the node, `refab release {id}`; after a new mapping, submit it again",
-    "missing-folder": "make the folder on the node, then `refab release {id}`; or submit it with --sandbox",
-    "missing-input": "put the file in place, then `refab release {id}`",
-    "reading-image-file": "it joins the queue once the file is stored; if that takes long, see the scheduler's log",
-    "unusable-image-file": "put that right, and `refab release {id}` reads the file again",
-    "missing-output": "mend the job, or its --output, for the file named; `refab logs {id} --stderr` shows its errors",
-    "undelivered": "`refab fetch {id}` gets its outputs from the store, and `refab release {id}` runs it again",
-    "over-disk": "submit it again with a larger --disk",
-    "lost": RELEASE,
-    "interrupted": RELEASE,
-    "restored": "it carries on if a worker reports it running; otherwise check what it has done, "
-    "and `refab release {id}` runs it or `refab cancel {id}` drops it",
-    "set-aside": "`refab events set-aside` shows the event; `refab release {id}` runs the job again",
-    "exit-code": "`refab logs {id} --stderr` shows its errors",
-    "signal": "`refab logs {id} --stderr` shows its errors",
-    "time-limit": "submit it again with a longer --time",
-    "memory-limit": "`refab usage {id}` suggests a request; if the job is held, `refab release {id}` runs it with more",
-    "suspended": "`refab release {id}` lets it go on beyond its request, and `refab cancel {id}` ends it",
-    "cannot-start": "check the name of that program or file; programs are looked for in the submitter's PATH",
-    "no-image": "`refab images add` one that does, and the job starts",
-    "image-building": "it starts once the image is built and loaded; `refab logs` shows the build job's output",
-    "image-build-failed": "correct the sources and `refab images add` them again; `refab images build` only retries",
-    "no-build-tools": "the image is built as soon as a node reports the tools",
-    "no-device": "add a node with such a device, or an image for the devices that there are",
-    "image-quarantined": "`refab images list` says why, and `refab images resume` lifts a quarantine",
-    "load-failed": "the load is tried again; the worker's log has more",
-}
+class Changes(NamedTuple):
+    """The smallest changes to a job after which it would start now, and after which it would fit on an empty node."""
+
+    to_start: str | None = None
+    to_fit: str | None = None
 
 
 @dataclass(eq=False, repr=False)
@@ -139,14 +116,18 @@ class Explainer:
             rejection = Rejection(message, "it starts once they have, at the latest after their grace", "evicting")
         return verdict._replace(rejection=rejection)
 
-    def _run_filters(self, queue: Queue, shape: Shape) -> Verdict | None:
-        """Run the filters for one job or gang. Returns None if they let it through."""
-        ruled_out: dict[str, int] = {}
+    def _new_cycle(self, queue: Queue, shape: Shape) -> Cycle:
         cycle = self._pass.new_cycle(queue, shape, shape.gang or 1)
         cycle.explaining = True
         cycle.due = self._order.is_due(queue)
+        return cycle
+
+    def _run_filters(self, queue: Queue, shape: Shape, filters: Sequence[PluginEntry] | None = None) -> Verdict | None:
+        """Run the filters for one job or gang. Returns None if they let it through."""
+        ruled_out: dict[str, int] = {}
+        cycle = self._new_cycle(queue, shape)
         try:
-            if (blocker := self._cycles.filter(cycle, ruled_out=ruled_out)) is None:
+            if (blocker := self._cycles.filter(cycle, self._cluster.removed_rows(), ruled_out, filters)) is None:
                 return None
         except Vetoed as veto:
             return Verdict(replace(veto.rejection, code=veto.code), ruled_out)
@@ -192,8 +173,7 @@ class Explainer:
         where = f" on {job.attempts[-1].node}" if job.attempts else ""
         phrase = "is running" if job.state == "running" else job.state
         reason = job.reason or Reason(code=job.state, message=f"it {phrase}{where}")
-        advice = ADVICE.get(reason.code, RELEASE if job.state == "held" else "").format(id=job.id) or None
-        advice = START_A_SUBMIT_SIDE if reason == NO_IMAGE_READER else advice
+        advice = START_A_SUBMIT_SIDE if reason == NO_IMAGE_READER else advice_for(job, reason.code)
         explanation = Explanation(id=job.id, state=job.state, **reason.model_dump(), advice=advice)
         number, index = parse_job_id(job.id)
         submission = self._store.submissions.get(str(number))
@@ -212,14 +192,21 @@ class Explainer:
         is_next = before <= len(queue.idle)
         start, plugin = self._expected_start(cycle) if cycle and is_next else (None, None)
         preempts = plugin == "preemption" and not queue.record.clearing
+        advice = advice or (PREEMPTS if preempts else rejection.advice)
+        changes = self._smallest_changes(job, queue, rejection, cycle) if cycle else Changes()
+        if cycle and cycle.suitable is None:
+            advice = self._advice_to_operator(queue, cycle.shape, rejection) or advice
+            if changes.to_fit and not changes.to_start:
+                fitting = f"it would only have to wait for its turn if you {_as_action(changes.to_fit)}"
+                advice = f"{advice}; {fitting}" if advice else fitting
         details = {
-            "advice": advice or (PREEMPTS if preempts else rejection.advice),
+            "advice": advice,
             "nodes": ruled_out,
             "nearest_miss": rejection.nearest_miss,
             "jobs_ahead": before,
             "ahead": (rejection.ahead or self._competitor(queue, cycle)) if is_next else queue.head()[0],
             "expected_start": start,
-            "change": self._smallest_change(queue, rejection, cycle.shape) if cycle else None,
+            "change": changes.to_start,
         }
         return explanation.model_copy(update=details)
 
@@ -247,17 +234,55 @@ class Explainer:
                     starts.append((min(max(0.0, float(start)), LATEST_TIME), entry.name))
         return min(starts, default=(None, None))
 
-    def _smallest_change(self, queue: Queue, rejection: Rejection, shape: Shape) -> str | None:
-        """Apply each blocking filter's suggestion in turn, and return them all if the job would then fit."""
-        words: dict[frozenset[str], str] = {}
+    def _smallest_changes(self, job: Job, queue: Queue, rejection: Rejection, cycle: Cycle) -> Changes:
+        """Applies each blocking filter's suggestion in turn, until the job would start or none is left."""
+        shape = cycle.shape
+        values: dict[str, object] = {}
+        texts: dict[frozenset[str], str] = {}
+        to_fit = None
+        changed_jobs = job.counts["pending"] if job.counts else shape.gang or 1
         for _ in range(MOST_SUGGESTIONS):
             if not (change := rejection.change):
                 break
-            words[frozenset(change.values)] = change.text
+            values |= change.values
+            texts[frozenset(change.values)] = change.text
+            words = change_in_words(job, values, list(texts.values()))
             shape = shape.model_copy(update={**change.values, "id": shape.id})
-            with self._order.as_if_resubmitted(queue):
+            with self._order.as_if_resubmitted(queue, others_stay=queue.waiting > changed_jobs):
                 verdict = self._run_filters(queue, shape)
             if verdict is None:
-                return f"submit it with {' and '.join(words.values())}"
+                return Changes(words, to_fit or words)
+            if verdict.cycle and verdict.cycle.suitable is not None:
+                to_fit = to_fit or words
             rejection = verdict.rejection
+        return Changes(None, to_fit)
+
+    def _advice_to_operator(self, queue: Queue, shape: Shape, rejection: Rejection) -> str | None:
+        """Says which nodes and regions must be put back in service for a shape that fits nowhere, if any would help."""
+        if rejection.code in ("quota", "reprogramming", "draining", "load-failed"):
+            return None
+        filters = self._plugins.at["filter"]
+        lasting = [
+            entry
+            for entry in filters
+            if entry.plugin.stage <= LAST_STAGE_FOR_KINDS_OF_NODE
+            if not entry.plugin.crowding and entry.name not in ("taints", "region-of-type", "quota")
+        ]
+        cycle = self._new_cycle(queue, shape)
+        with suppress(Vetoed):
+            is_blocked = self._cycles.filter(cycle, self._cluster.removed_rows(), filters=lasting)
+            nodes = (
+                () if is_blocked else zip((host.node for host in self._cluster.hosts), cycle.room.tolist(), strict=True)
+            )
+            rooms = [(node, room) for node, room in nodes if room > 0 and node.disk_bytes >= (shape.disk_bytes or 0)]
+            namespace = self._cluster.namespace(shape.namespace)
+            if commands := commands_to_restore(shape, rooms, list(self._cluster.images()), namespace):
+                return after_commands(commands)
+        if rejection.code == "tainted":
+            verdict = self._run_filters(queue, shape, [entry for entry in filters if entry.name != "taints"])
+            return verdict and f"removing the taints would not be enough: {verdict.rejection.message}"
         return None
+
+
+def _as_action(change: str) -> str:
+    return f"run `{change}`" if change.startswith("refab ") else f"cancel it and {change}"

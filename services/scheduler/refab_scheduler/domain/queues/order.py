@@ -46,6 +46,7 @@ class QueueOrder:
         self._ranked_at = -inf
         self._last_submission = 0
         self._resubmitted: Queue | None = None
+        self._others_stay = False
         self._is_steady = all(plugins.profile.classes[name].steady for name in plugins.profile.points["order"])
         """If so, the plugins promise that a queue's rank changes only when the queue does."""
 
@@ -108,8 +109,12 @@ class QueueOrder:
         return bool(before) and after[-1:] != before[-1:]  # A rank ends with the id of its submission.
 
     @contextmanager
-    def as_if_resubmitted(self, queue: Queue) -> Iterator[None]:
-        """Within this block, `ahead_of` treats the queue as the last of its priority, as a new submission would be."""
+    def as_if_resubmitted(self, queue: Queue, others_stay: bool) -> Iterator[None]:
+        """Within this block, `ahead_of` treats the queue as the last of its priority, as a new submission would be.
+
+        With `others_stay`, only some of its jobs are meant, so the queue itself counts as being ahead too.
+        """
+        self._others_stay = others_stay
         self._resubmitted = queue
         try:
             yield
@@ -119,7 +124,8 @@ class QueueOrder:
     def ahead_of(self, queue: Queue | None, among: list[Queue]) -> Iterator[Queue]:
         """The queues that come before this one, in order. `among` is one of the lists of `index`."""
         if queue and queue is self._resubmitted:
-            yield from (one for one in among if one is not queue and one.shape.priority >= queue.shape.priority)
+            others = (one for one in among if one is not queue or self._others_stay)
+            yield from (one for one in others if one.shape.priority >= queue.shape.priority)
             return
         rank = LAST if queue is None else queue.blocked_rank or self.next_rank(queue)
         for other in among:

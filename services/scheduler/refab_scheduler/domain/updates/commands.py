@@ -199,14 +199,15 @@ def _check_states(request: UpdateJobs, targets: Sequence[Targets]) -> None:
     if not any(one.running for one in targets):
         if request.filter:
             return
-        raise Refused(f"job {request.job} has already ended; `refab rescue` runs what failed again, with new options")
+        raise Refused(f"job {request.job} has already ended; `refab rescue {request.job}` takes the same options")
     if fixed := request.changes.without(*changes_for_running(request).values):
         subject = "each job that matches" if request.filter else f"job {request.job}"
         if request.waiting_only:
             raise Refused(f"{subject} is running, and only waiting jobs were to change")
         raise Refused(
             f"{subject} is running or being started, so {flags_of(fixed)} cannot change; only --time and "
-            "--name can. To change the rest, cancel it and give the options to `refab rescue`"
+            "--name can. To change the rest, cancel it and give the options to "
+            f"`refab rescue {'ID' if request.filter else request.job}`"
         )
 
 

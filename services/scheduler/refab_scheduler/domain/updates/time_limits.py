@@ -53,7 +53,10 @@ class TimeLimits:
     def _check_not_over(self, job: JobRecord, began: float, old_end: float, new_end: float) -> None:
         now = self._core.now
         if old_end <= now:
-            raise Refused(f"job {job.id} has already reached its time limit; `refab rescue --time` runs it again")
+            raise Refused(
+                f"job {job.id} has already reached its time limit; "
+                f"`refab rescue {job.id} --time DURATION` runs it again"
+            )
         if new_end <= now:
             raise Refused(
                 f"job {job.id} has already run for {format_duration(now - began)}, and a time limit counts from its "
