@@ -23,6 +23,8 @@ EXAMPLES = {
     "function": ["gzip", "sha256:2", "gzip"],
     "array": "1,2,3,9%2",
     "after": ["7", "failed:8.1"],
+    "begin": "2040-01-05 14:00",
+    "start_by": "2040-01-05T14:00:00Z",
     "require": ["zone=a,b", "!spot"],
     "tolerate": ["old:5m"],
     "stdin": "~/in.txt",

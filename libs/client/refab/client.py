@@ -115,7 +115,7 @@ class Client(
         With `until_change`, it also returns when any of the jobs changes, and after at most a minute.
         """
         deadline = _deadline_after(timeout)
-        jobs = [checked_id(id) for id in job_ids(ids)]
+        jobs = [checked_id(id) for given in ids for id in job_ids(given)]
         if ids and not jobs:
             return Progress(jobs=dict.fromkeys(get_args(State), 0), settled=True)
         while True:

@@ -96,6 +96,8 @@ def read_workflow(file: YamlFile, context: ReadContext, read_file: FileReader) -
     edges: dict[tuple[str, str], SourceLine] = {}
     for name, part in file.parts("nodes"):
         place = described.places[name] = SourceLine(file.path, part.line(()))
+        if "after" in part.keys():  # noqa: SIM118
+            raise part.error(("after",), "is not for a node, which waits for the whole of each of its `parents`")
         with errors_at(place):
             node_variables = ChainMap({key: fill(value) for key, value in part.plain("variables").items()}, variables)
             keys = part.read(NodeKeys, variable_filler(node_variables, budget))

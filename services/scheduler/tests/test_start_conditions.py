@@ -6,7 +6,7 @@ from refab import Refused, Workflow
 from refab_common.contracts import events
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.jobs.start_conditions import arrays_awaited_by_index
-from refab_common.contracts.requests.scheduler import FindRescuable, FindUnsuccessful, SubmitJob
+from refab_common.contracts.requests.scheduler import FindRescuable, FindUnsuccessful, SubmitJob, TrackArrayFailures
 from refab_scheduler.domain.queries.unsuccessful import start_unsuccessful
 from support.fixtures import fpga, starts
 
@@ -85,7 +85,7 @@ def test_the_time_before_its_begin_does_not_put_a_job_ahead_of_others(cluster):
 
 def test_jobs_that_have_not_started_in_time_are_cancelled_and_the_others_go_on(cluster):
     array = cluster.submit(array="1-4%3", cpus=2, retries=1, start_by=cluster.now + 60)
-    held = cluster.submit(hold=True, start_by=cluster.now + 60)
+    held = cluster.submit(array="1-2", hold=True, start_by=cluster.now + 60)
     child = cluster.submit(after=held)
     cluster.restart("scheduler")
     cluster.advance(59)
@@ -207,6 +207,19 @@ def test_a_failure_that_the_request_does_not_know_of_is_not_taken_for_a_success(
         cluster.ask(command)
 
 
+def test_a_failure_between_the_lookup_and_the_submission_counts_if_the_array_is_tracked(cluster):
+    cluster.submit(array="1-3")
+    cluster.ask(TrackArrayFailures(job="1"))
+    spec = JobSpec(command=("job",), folder="/", array="1-3", after="each:1")
+    command = SubmitJob(spec=spec, owner="user", key="k", **endings(cluster, spec.after))
+    cluster.finish("1.1", 1)
+    cluster.finish("1.2")
+    cluster.restart("scheduler")
+    cluster.ask(command)
+    cluster.settle()
+    assert states(cluster, "2.1", "2.2", "2.3") == ["cancelled", "running", "pending"]
+
+
 def test_a_million_waiting_jobs_stay_a_small_record(cluster):
     cluster.submit(array="1-1000000")
     waiter = submit_waiter(cluster, array="1-1000000", after="each:1")
@@ -221,3 +234,9 @@ def test_a_million_waiting_jobs_stay_a_small_record(cluster):
     cluster.change("cancel", "1")
     assert len(cluster.published(events.JobFinished)) - before < 5000  # Only prefetched jobs are named one by one.
     assert cluster.why(f"{waiter}.1000000").code == "dependency-failed"
+
+
+def test_a_singleton_starts_when_the_job_before_it_is_renamed(cluster):
+    first, second = cluster.submit(name="train", hold=True), cluster.submit(name="train", singleton=True)
+    cluster.update(first, name="other")
+    assert cluster.running() == [second]

@@ -16,6 +16,7 @@ def test_it_has_running_then_waiting_then_deferred_then_held_jobs_with_arrays_fo
     cluster.advance(5)
     held = cluster.submit(hold=True)
     later = cluster.submit(begin=cluster.now + 3600)
+    child = cluster.submit(after=later)
     too_large = cluster.submit(cpus=9, priority=9)
     array = cluster.submit(array="1-1000000%10", time_limit=60, rerun=False)
     urgent = cluster.submit(cpus=2, priority=1, owner="bo")
@@ -29,6 +30,7 @@ def test_it_has_running_then_waiting_then_deferred_then_held_jobs_with_arrays_fo
         (too_large, None, 1, "pending", "too-large"),
         (array, "11-1000000", 999_990, "pending", "array-throttle"),
         (later, None, 1, "pending", "begin-time"),
+        (child, None, 1, "pending", "dependency"),
         (held, None, 1, "held", "held-by-user"),
     ]
     assert (entries[0].nodes, entries[1].expected_start) == (("n1",), entries[0].started_at + 60)

@@ -95,6 +95,11 @@ def test_a_yaml_file_with_a_mistake_still_gets_the_yaml_error(local, tmp_path):
     assert "cpsu" in local.refab("submit", "job", cwd=tmp_path, check=False).stderr
 
 
+def test_a_node_of_a_workflow_is_told_that_it_cannot_wait_by_index(local, tmp_path):
+    (tmp_path / "flow.yaml").write_text("nodes:\n  a: {command: 'true', array: 1-3, after: 'each:1'}\n")
+    assert "whole of each of its `parents`" in local.refab("submit", "flow.yaml", cwd=tmp_path, check=False).stderr
+
+
 def test_waiting_for_an_empty_list_returns_at_once(local):
     assert local.client.wait(local.client.submit_many([])).settled
 

@@ -16,6 +16,7 @@ from refab_common.contracts.requests.scheduler import (
     SubmitJob,
     Submitted,
     SubmittedBatch,
+    TrackArrayFailures,
 )
 from refab_common.contracts.workflows import ChangeWorkflow, Describe
 from refab_common.errors import BadInput, NotFound, Refused
@@ -144,6 +145,8 @@ async def _endings(backend: Backend, conditions: tuple[str, ...], known: dict[st
     ended = await _final_states(backend, conditions, known)
     unsuccessful = {}
     for id in arrays_awaited_by_index(conditions):
+        if id not in ended:
+            await backend.ask(TrackArrayFailures(job=id))
         if ended.get(id) != "succeeded":
             unsuccessful[id] = (await backend.ask(FindUnsuccessful(job=id))).indexes
     return {"ended": ended, "unsuccessful": unsuccessful}

@@ -19,11 +19,12 @@ from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservati
 from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.cluster.region_reservations import RegionReservations
+from refab_scheduler.domain.conditions.dependencies import Dependencies
+from refab_scheduler.domain.conditions.recent_failures import RecentFailures
 from refab_scheduler.domain.filter_commands import FilterCommands
 from refab_scheduler.domain.framework import PluginProfile, Plugins
 from refab_scheduler.domain.job_commands import JobCommands
 from refab_scheduler.domain.jobs.archive import Archive
-from refab_scheduler.domain.jobs.dependencies import Dependencies
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys
 from refab_scheduler.domain.jobs.image_builds import ImageBuildJobs
 from refab_scheduler.domain.jobs.image_reads import ImageFileRead, ImageReads
@@ -84,6 +85,8 @@ class SchedulerCore(Core):
         self._reserved_ids = ReservedIds(self, self.store)
         self._workflows = WorkflowJobs(self, self.store)
         self._image_builds = ImageBuildJobs(self, self.store)
+        self._recent_failures = RecentFailures(self, self.store)
+        self.add_handlers_of(self._recent_failures)
         self.rescues = Rescues(self, self.store, self.plugins)
         self._outcomes = AttemptOutcomes(self, self.store, self.allocations, self._runtimes, settings)
         self._actions = JobActions(self.store, self.allocations, self._outcomes)
@@ -117,7 +120,8 @@ class SchedulerCore(Core):
             part.reindex()
         self.advance_reservations.reindex()
         self._reservation_lifecycle.reindex()
-        self._dependencies = Dependencies(self, store, allocations, self.image_reads, self._workflows.running)
+        conditions = (self.image_reads, self._recent_failures, self._workflows.running)
+        self._dependencies = Dependencies(self, store, allocations, *conditions)
         order = self._order = QueueOrder(self, queues, pending, plugins)
         cycles = self._cycles = CycleRunner(plugins, allocations)
         readable = (store.counters, queues, allocations, order, cycles, catalogue, self.namespaces, self._runtimes)

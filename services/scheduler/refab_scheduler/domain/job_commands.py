@@ -14,8 +14,8 @@ from refab_common.job_size import json_bytes
 from refab_common.limits import check_size
 from refab_scheduler.domain.attempts.actions import JobActions
 from refab_scheduler.domain.cluster.namespaces import Namespaces
+from refab_scheduler.domain.conditions.dependencies import Dependencies
 from refab_scheduler.domain.framework import Plugins
-from refab_scheduler.domain.jobs.dependencies import Dependencies
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
 from refab_scheduler.domain.jobs.rescue import Rescues
 from refab_scheduler.domain.jobs.store import JobStore

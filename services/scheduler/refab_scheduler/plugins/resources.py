@@ -209,7 +209,7 @@ class CpusFree(Plugin):
 
     def filter(self, cycle: Cycle, among: Mask) -> Column:
         if cycle.shape.exclusive:
-            return (self.cluster.free_millicpus == self.cluster.millicpus).astype(np.int64)
+            return self.cluster.free_millicpus // np.maximum(self.cluster.millicpus, 1)  # It is 1 on an empty node.
         return self.cluster.free_millicpus // millis(cycle.shape.cpus)
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:

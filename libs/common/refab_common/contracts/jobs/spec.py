@@ -142,8 +142,7 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
     )
     after: Annotated[tuple[str, ...], BeforeValidator(_conditions), Field(max_length=1000)] = option(
         JOBS,
-        "Start only after this job has succeeded, or ended as the prefix says. "
-        "With each:, every job of an array waits for the same index of that array to succeed.",
+        "Start only after this job has succeeded, or ended as the prefix says. each: pairs two arrays by index.",
         "[failed:|any:|each:]ID",
         not_in=("node",),
         default=(),

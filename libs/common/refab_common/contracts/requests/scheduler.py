@@ -138,6 +138,16 @@ class FindRescuable(Query[RescueJobs], wire_type="find-rescuable"):
     """Continues after the job with this index."""
 
 
+class TrackArrayFailures(Command[Done], wire_type="track-array-failures"):
+    """Has the scheduler remember for a minute which jobs of an array fail or are cancelled from now on.
+
+    Send it before `FindUnsuccessful`. That reply can then be used in a command although more jobs have failed since.
+    """
+
+    service = "scheduler"
+    job: str
+
+
 class Unsuccessful(Model):
     indexes: str
     """It is written like `1,3,10-20`, and is empty if there are none."""

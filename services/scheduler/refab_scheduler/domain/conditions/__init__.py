@@ -1,1 +1,1 @@
-"""The conditions on a job's start other than the end of named jobs. `jobs/dependencies.py` combines them all."""
+"""The conditions that keep a job out of its queue. `dependencies.py` combines them all."""

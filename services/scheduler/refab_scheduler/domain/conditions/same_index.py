@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
-from refab_common.contracts.jobs import JobSpec, parse_job_id
+from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.jobs.start_conditions import arrays_awaited_by_index
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes
+from refab_scheduler.domain.conditions.recent_failures import RecentFailures, finished_indexes
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import AwaitedIndexes, Submission
 
@@ -18,18 +19,25 @@ class SameIndexDependencies:
     A waiter keeps the indexes that it still waits for as ranges, so the cost does not grow with the arrays' size.
     """
 
-    def __init__(self, store: JobStore) -> None:
+    def __init__(self, store: JobStore, recent_failures: RecentFailures) -> None:
         self._store = store
+        self._recent_failures = recent_failures
         self.waiters: dict[str, dict[int, Submission]] = {}
         """By the id of the parent, and then by their own."""
 
     def check(self, spec: JobSpec, unsuccessful: Mapping[str, str]) -> None:
         """The core only counts the jobs that have failed, so the request must say which they are."""
         for id in arrays_awaited_by_index(spec.after):
-            if parent := self._store.submissions.get(id):
-                listed = _parse(unsuccessful.get(id))
-                if len(listed) != parent.failed + parent.cancelled or listed & self._unfinished(parent):
-                    raise Refused(f"jobs of the array {id}, which it is to wait for, have just failed; try again")
+            parent = self._store.submissions.get(id)
+            if parent and len(self._unsuccessful(id, unsuccessful)) != parent.failed + parent.cancelled:
+                raise Refused(f"jobs of the array {id}, which it is to wait for, have just failed; try again")
+
+    def _unsuccessful(self, id: str, listed: Mapping[str, str]) -> Indexes:
+        """The jobs that a request lists, with those that have failed since and without those that were rescued."""
+        indexes = Indexes.parse(listed[id]) if listed.get(id) else Indexes()
+        if parent := self._store.submissions.get(id):
+            return (indexes | self._recent_failures.of(id)) - self._unfinished(parent)
+        return indexes
 
     def _unfinished(self, array: Submission) -> Indexes:
         recorded = Indexes.of((index, index) for index in self._store.records_of[array.id])
@@ -45,7 +53,7 @@ class SameIndexDependencies:
                 awaited.unfinished = self._unfinished(parent) & waiter.indexes
         self._store.save(waiter)
         for id, awaited in waiter.awaited_indexes.items():
-            if failed := _parse(unsuccessful.get(id)) & waiter.indexes:
+            if failed := self._unsuccessful(id, unsuccessful) & waiter.indexes:
                 awaited.has_failures = True
                 self._cancel(waiter, id, failed)
 
@@ -55,11 +63,10 @@ class SameIndexDependencies:
                 self.waiters.setdefault(id, {})[waiter.id] = waiter
 
     def jobs_finished(self, event: events.JobFinished) -> None:
-        number, index = parse_job_id(event.job)
-        id = str(number)
+        id = event.job.partition(".")[0]
         if not (waiters := self.waiters.get(id)):
             return
-        finished = Indexes.parse(event.indexes) if event.indexes else Indexes.one(index or 0)
+        finished = finished_indexes(event)
         for waiter in list(waiters.values()):
             awaited = (waiter.awaited_indexes or {})[id]
             if waiter.unfinished and (ended := awaited.unfinished & finished):
@@ -103,7 +110,3 @@ def why_index_waits(submission: Submission, index: int) -> Reason | None:
 
 def _not_succeeded(job: str) -> Reason:
     return Reason(code="dependency-failed", message=f"it was to run if {job} should succeed, and that job did not")
-
-
-def _parse(text: str | None) -> Indexes:
-    return Indexes.parse(text) if text else Indexes()

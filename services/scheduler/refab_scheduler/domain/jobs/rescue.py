@@ -7,6 +7,7 @@ from typing import cast
 
 from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.jobs import State
+from refab_common.contracts.jobs.start_conditions import SAME_INDEX
 from refab_common.contracts.requests.scheduler import FindRescuable, RescueJobs
 from refab_common.core import Core, Records
 from refab_common.errors import Refused
@@ -14,7 +15,6 @@ from refab_common.indexes import Indexes
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.archive import Archive, ArchivedJob, job_json, submission_json
 from refab_scheduler.domain.jobs.attempt_history import archive_attempts
-from refab_scheduler.domain.jobs.dependencies import known_endings
 from refab_scheduler.domain.jobs.specs import same_jobs
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.job_states import FinalState
@@ -64,7 +64,7 @@ class Rescues:
             jobs=(),
             last=None,
             after=submission.spec.after,
-            ended=known_endings(submission),
+            ended=_known_endings(submission),
         )
 
     def submission_of(self, command: RescueJobs) -> Submission | None:
@@ -152,6 +152,16 @@ def with_archived_jobs(command: RescueJobs, last_index: int, is_gang: bool, arch
         jobs = tuple((row.state, _as_json(replace(row.record, reason=None))) for row in found)
     last = found[len(jobs) - 1].position if jobs and index is None else None
     return command.model_copy(update={"jobs": jobs, "last": last})
+
+
+def _known_endings(submission: Submission) -> dict[str, State]:
+    """How the submission's targets ended, as far as the conditions that were met can tell."""
+    met = set() if submission.broken else set(submission.spec.after) - set(submission.awaited)
+    for id, awaited in (submission.awaited_indexes or {}).items():
+        if awaited.unfinished or awaited.has_failures:
+            met.discard(SAME_INDEX + id)
+    # Sorted, so that `any`, which tells least, is overwritten by another condition on the same target.
+    return {one.partition(":")[2]: "failed" if one.startswith("failed:") else "succeeded" for one in sorted(met)}
 
 
 def _as_json(job: JobRecord) -> str:

@@ -15,8 +15,8 @@ from refab_common.indexes import Indexes
 from refab_common.units import plural
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
+from refab_scheduler.domain.conditions.dependencies import Dependencies, why_deferred
 from refab_scheduler.domain.framework import FAULTS, PluginEntry, Plugins
-from refab_scheduler.domain.jobs.dependencies import Dependencies, why_deferred
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
 from refab_scheduler.domain.model.queues import Queue

@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from refab_common.bus.wire import PACKED_BYTES
+from refab_common.contracts.jobs import parse_job_id
 from refab_common.contracts.requests.queue import ListQueue, QueueEntry, QueuePage
 from refab_common.indexes import Indexes
 from refab_common.job_size import json_bytes, shortened
@@ -63,6 +64,7 @@ class StartOrder:
     def page(self, query: ListQueue) -> QueuePage:
         groups = [group for queue in self._queues.by_id.values() for group in self._in_queue(queue)]
         groups += [group for one in self._store.submissions.values() for group in self._outside_queues(one)]
+        groups += self._deferred()
         groups = sorted((one for one in groups if _matches(one, query)), key=attrgetter("section", "rank"))
         entries: list[QueueEntry] = []
         size = 0
@@ -96,10 +98,18 @@ class StartOrder:
         if others := [job for job in active if job.state != "running"]:
             first_ticket = min(job.ticket for job in others)
             yield Group(Section.ASSIGNED, (first_ticket, submission.id), submission, _indexes(others), tuple(others))
-        if submission.deferred:
-            yield Group(Section.DEFERRED, (submission.waits_since, submission.id), submission, submission.deferred)
         if submission.held:
             yield Group(Section.HELD, (submission.id,), submission, submission.held)
+
+    def _deferred(self) -> Iterator[Group]:
+        """They are ranked by their begin time, and a job comes after the deferred jobs that it waits for."""
+        earliest: dict[int, float] = {}
+        for submission in sorted(
+            (one for one in self._store.submissions.values() if one.deferred), key=attrgetter("id")
+        ):
+            parents = (parse_job_id(condition.partition(":")[2])[0] for condition in submission.spec.after)
+            earliest[submission.id] = max([submission.waits_since, *(earliest.get(parent, 0) for parent in parents)])
+            yield Group(Section.DEFERRED, (earliest[submission.id], submission.id), submission, submission.deferred)
 
     def _entry(self, group: Group, with_expected_start: bool) -> QueueEntry:
         submission, indexes = group.submission, group.indexes

@@ -157,7 +157,10 @@ class ArchiveViews:
         if state in ("pending", "held"):
             indexes = (state == "pending" and submission.waiting) or self._unarchived(submission, [state])
             reason = self._unarchived_job(submission, next(iter(indexes))).reason
-        elif state == "cancelled" and not (submission.changed_by or submission.broken):  # No user has cancelled it.
+        elif state == "cancelled" and (
+            submission.spec.start_by or submission.awaited_indexes or not submission.changed_by
+        ):
+            # A start condition may have cancelled some of its jobs, and those have reasons of their own.
             rows = self.archive.jobs([submission.id], (0, 0), "cancelled", 1)
             reason = rows[0].record.reason if rows else submission.drop_reason(next(iter(submission.dropped)))
         elif state == "failed":

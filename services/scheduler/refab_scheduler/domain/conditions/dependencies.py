@@ -11,6 +11,7 @@ from refab_common.errors import Refused
 from refab_common.indexes import Indexes
 from refab_common.units import plural
 from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.conditions.recent_failures import RecentFailures
 from refab_scheduler.domain.conditions.same_index import SameIndexDependencies, ready_indexes, why_index_waits
 from refab_scheduler.domain.conditions.singletons import Singletons
 from refab_scheduler.domain.conditions.start_times import StartTimes
@@ -27,8 +28,8 @@ class Dependencies:
     A condition reads like `ok:12.3`. Its target, here `12.3`, is a job, a whole submission or a workflow. A submission
     that has conditions is a waiter. If a condition can no longer be met, the waiter's jobs are cancelled.
 
-    An array's *throttle* is the most of its jobs that may be queued or running at once. The parts in `conditions`
-    keep the other start conditions, and this class asks them before it queues a job.
+    An array's *throttle* is the most of its jobs that may be queued or running at once. Other parts of this
+    package keep the other start conditions, and this class asks them before it queues a job.
     """
 
     def __init__(
@@ -37,6 +38,7 @@ class Dependencies:
         store: JobStore,
         allocations: AllocationTable,
         image_reads: ImageReads,
+        recent_failures: RecentFailures,
         running_workflows: Container[str],
     ) -> None:
         self._core = core
@@ -50,7 +52,8 @@ class Dependencies:
         self._throttled: dict[int, Submission] = {}
         self.start_times = StartTimes(core, store, allocations)
         self._singletons = Singletons(core, store)
-        self._same_index = SameIndexDependencies(store)
+        self._same_index = SameIndexDependencies(store, recent_failures)
+        self._recent_failures = recent_failures
         for submission in store.submissions.values():
             self._watch(submission)
 
@@ -114,6 +117,7 @@ class Dependencies:
         self.start_times.apply_due_timers()
         if self._waiters or self._throttled or self._same_index.waiters:
             self._follow_events()
+        self._recent_failures.update()
         self._singletons.apply_changes()
         for submission in self._store.deferred_to_check.values():
             self._enqueue_if_ready(submission)
@@ -186,16 +190,6 @@ def why_deferred(submission: Submission) -> Reason:
     throttle = submission.spec.throttle or 0
     message = f"its array runs at most {plural(throttle, 'job')} at once (%{throttle})"
     return Reason(code="array-throttle", message=message)
-
-
-def known_endings(submission: Submission) -> dict[str, State]:
-    """How the submission's targets ended, as far as the conditions that were met can tell."""
-    met = set() if submission.broken else set(submission.spec.after) - set(submission.awaited)
-    for id, awaited in (submission.awaited_indexes or {}).items():
-        if awaited.unfinished or awaited.has_failures:
-            met.discard(SAME_INDEX + id)
-    # Sorted, so that `any`, which tells least, is overwritten by another condition on the same target.
-    return {_target(one): "failed" if one.startswith("failed:") else "succeeded" for one in sorted(met)}
 
 
 def _target(condition: str) -> str:
