@@ -1,4 +1,4 @@
-"""Follows one part of docs/tutorial.md as a reader would, and compares the output with what the page shows.
+"""Follows one part of the tutorial or of a guide as a reader would, and compares the output with what the page shows.
 
 A code block after the words "as `NAME`:" is saved as that file. In a `console` block, a line that starts with `$` is a
 command, which must succeed unless it ends in "# exits with N". In its output, three dots match anything.
@@ -21,12 +21,18 @@ UNSTABLE = {
     # Without root there is no cgroup to measure a job's memory, and Refab knows only a lower bound for its peak.
     "DURATION AND PEAK": r"[\d.]+m?s +((at least )?[\d.]+ [KMG]?i?B|-)(?= )",
     "DURATION": r"\b[\d.]+ ?m?s\b",
+    "TIME": r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ",
     "NODE": r"(?<= on )\S+$",
 }
 
 
-def follow_tutorial(heading, folder):
-    script, commands = _read_part(heading)
+def follow_tutorial(heading, folder, page=PAGE, replacements=None):
+    """`replacements` maps texts of the page to others, so that a test can wait for seconds in place of hours."""
+    text = page.read_text()
+    for old, new in (replacements or {}).items():
+        assert old in text, f"{page.name} no longer has {old!r}"
+        text = text.replace(old, new)
+    script, commands = _read_part(text, heading)
     environment = os.environ | {
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "REFAB_HOME": str(folder / "home"),
@@ -47,9 +53,9 @@ def follow_tutorial(heading, folder):
         assert _matches(shown, printed), f"The tutorial shows for `{command}`:\n{shown}\nBut it printed:\n{printed}"
 
 
-def _read_part(heading):
+def _read_part(text, heading):
     """Returns a shell script for the whole part, and each command with the output that the page shows for it."""
-    part = PAGE.read_text().split(f"\n## {heading}\n")[1].partition("\n## ")[0]
+    part = text.split(f"\n## {heading}\n")[1].partition("\n## ")[0]
     script, commands = [], []
     for block in BLOCK.finditer(part):
         if block["file"]:

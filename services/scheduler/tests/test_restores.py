@@ -274,3 +274,19 @@ def test_plugins_count_an_allocation_that_is_taken_over_after_a_restore(cluster)
     cluster.finish(job)
     cluster.advance(10)
     assert counted() == (0, {})
+
+
+def test_an_advance_reservation_outlasts_a_restore_and_evicts_a_job_that_was_adopted(cluster):
+    cluster.add_image("zip", {"gzip": 1})
+    cluster.add_node("n1", devices=[fpga("fpga0")])
+    cluster.add_node("n2", devices=[fpga("fpga0")])
+    job = cluster.submit(device_type="emu")
+    cluster.add_reservation("class", 600, 600, devices=["n1/fpga0"], image="zip")
+    backup = back_up(cluster)
+    cluster.advance(100)
+    restore(cluster, backup, last="inventory")
+    assert (cluster.node_of(job), cluster.job(job).state) == ("n1", "running")
+    cluster.advance(500)
+
+    assert (cluster.reservations()["class"].state, cluster.node_of(job)) == ("active", "n2")
+    assert cluster.devices()[0].regions[0].image == "zip"

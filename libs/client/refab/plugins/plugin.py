@@ -16,7 +16,8 @@ API_VERSION = 4
 
 Version 3 added `Cycle.also_blocks`, `Cluster.crowded_ahead_of` and `Cluster.due_in_namespace_ahead_of`.
 
-Version 4 added `Plugin.extend`, and lets `Cluster.crowded_ahead_of` take None.
+Version 4 added `Plugin.extend` and the members of `Cluster` for advance reservations,
+and lets `Cluster.crowded_ahead_of` take None.
 """
 
 

@@ -239,3 +239,8 @@ class Allocation(Model):
     def regions(self) -> set[tuple[str, int]]:
         """The regions that it uses, each as a device's name and an index."""
         return {(held.device, held.region) for held in (*self.instances, self.whole) if held}
+
+    @property
+    def device_names(self) -> set[str]:
+        """The FPGA cards and the GPUs of which it has a part."""
+        return {device for device, _ in self.regions} | {part.gpu for part in self.gpus}

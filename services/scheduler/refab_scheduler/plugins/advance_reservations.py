@@ -6,16 +6,19 @@ node, and `among` marks the nodes that earlier filters have left.
 
 from collections.abc import Iterator
 from itertools import compress
+from math import inf
 
 from refab.plugins import (
     AdvanceReservation,
     Change,
     Column,
     Cycle,
+    Extension,
     Host,
     Mask,
     Node,
     NodeInfo,
+    Placed,
     Plugin,
     Rejection,
     Shape,
@@ -99,6 +102,40 @@ class NotBooked(ReservationFilter):
         if shape.longest > (left := own.end - max(own.start, self.cluster.now)):
             return f"the reservation {own.name} has {format_duration(left)} left, and its end will cancel the job"
         return None
+
+    def extend(self, extension: Extension) -> Rejection | None:
+        """Objects if a job would then have to be evicted for a reservation, or have another job evicted."""
+        new_ends = {one.placed.number: one.ends_at for one in extension.jobs}
+        for job, placed, ends_at in extension.jobs:
+            if placed.shape.evictable or placed.shape.reservation:
+                continue  # It leaves when a reservation needs its resources, whatever its limit is.
+            host = self.cluster.host(placed.allocation.node)
+            without_limit = placed.shape.model_copy(update={"time_limit": None})
+            for reservation in self.cluster.reservations_in_the_way(host, without_limit):
+                if ends_at > reservation.free_at and self._takes_from(reservation, host, placed, new_ends):
+                    longest = int(reservation.free_at - placed.since)
+                    allowed = f"a limit of up to {format_duration(longest)} would not, and " if longest > 0 else ""
+                    return Rejection(
+                        f"a longer limit would make job {job} run into the reservation {reservation.name}, which "
+                        f"needs its place on {host.node.name} from {format_time(reservation.free_at)}",
+                        f"{allowed}an operator may give more",
+                    )
+        return None
+
+    def _takes_from(self, reservation: AdvanceReservation, host: Host, job: Placed, ends: dict[int, float]) -> bool:
+        """Whether the job is on what the reservation holds, or the jobs that stay would use what it sets aside."""
+        if reservation.holds_part_of(job.allocation):
+            return True
+        staying = []
+        for placed in self.cluster.placed(host):
+            shape = placed.shape
+            ends_at = ends.get(placed.number, placed.since + (shape.time_limit or inf))
+            if ends_at > reservation.free_at and not (placed.leaving or shape.evictable or shape.reservation):
+                staying.append(placed.allocation)
+        part = NodeInfo(self.cluster.unbooked_part(host, job.shape.model_copy(update={"time_limit": None})))
+        for allocation in staying:
+            part.add(allocation)
+        return part.free_millicpus < 0 or part.free_memory < 0
 
     def filter(self, cycle: Cycle, among: Mask) -> Column | None:
         cluster, shape = self.cluster, cycle.shape

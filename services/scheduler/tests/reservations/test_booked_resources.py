@@ -4,6 +4,7 @@ import pytest
 
 from refab_common.contracts import events
 from refab_common.contracts.image_builds import ImageBuilt
+from refab_common.errors import Refused
 from refab_simulator.machine import Behaviour
 from support.fixtures import cluster_with, fpga, starts
 
@@ -236,3 +237,47 @@ def test_only_its_own_jobs_have_a_booked_card_reprogrammed(lab):
     own = lab.submit(1, functions={"sha256": 1}, reservation="class")
     lab.advance(600)
     assert (loads(lab), list(starts(lab))) == ([("fpga0", "sha")], [own])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_an_operator_extends_a_limit_into_it_and_that_job_is_not_evicted(lab, kind):
+    booked, needs = KINDS[kind]
+    lab.add_reservation("class", HOUR, HOUR, **booked)
+    job = lab.submit(time_limit=600, **needs)
+    lab.update(job, time_limit=HOUR)
+    with pytest.raises(Refused, match=r"run into the reservation class, .*; a limit of up to 1h would not"):
+        lab.update(job, time_limit=HOUR + 100)
+
+    assert "the reservation class" in lab.update(job, time_limit=HOUR + 100, by_operator=True).warnings[0]
+    own = lab.submit(reservation="class", **needs | {"cpus": 4})
+    lab.restart("scheduler")
+    lab.advance(HOUR + 200)
+    assert (evicted(lab), starts(lab)[own]) == ([], HOUR + 100)
+
+
+def test_an_extension_beside_a_booked_card_must_leave_its_cpus(lab):
+    lab.add_reservation("class", HOUR, HOUR, devices=["n1/fpga0"], cpus=2)
+    first, second = lab.submit(cpus=2, time_limit=600), lab.submit(time_limit=600)
+    lab.update(first, time_limit=None)
+    with pytest.raises(Refused, match="the reservation class"):
+        lab.update(second, time_limit=2 * HOUR)
+
+
+def test_a_job_that_was_extended_before_the_booking_is_evicted_and_a_shortened_one_is_not(lab):
+    extended, shortened = lab.submit(time_limit=600), lab.submit()
+    lab.update(extended, time_limit=2 * HOUR, by_operator=True)
+    lab.add_reservation("class", HOUR, HOUR, nodes=["n1"])
+    lab.update(shortened, time_limit=HOUR - 10)
+    lab.advance(HOUR)
+    assert evicted(lab) == [extended]
+
+
+def test_an_update_moves_some_jobs_of_an_array_into_it_and_only_those_end_with_it(lab):
+    lab.add_reservation("class", 0, HOUR, nodes=["n1"])
+    lab.submit(array="1-2")
+    with pytest.raises(Refused, match="no reservation 'other'"):
+        lab.update("1.1", reservation="other")
+    lab.update("1.1", reservation="class")
+    assert lab.running() == ["1.1"]
+    lab.advance(HOUR)
+    assert (lab.job("1.1").state, lab.running()) == ("cancelled", ["1.2"])

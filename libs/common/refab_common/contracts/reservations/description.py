@@ -7,7 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from refab_common.contracts.base import Amount, Duration, Model, Name, Text, Time, UserModel
 from refab_common.contracts.jobs import Shape
-from refab_common.contracts.resources import Node
+from refab_common.contracts.resources import Allocation, Node
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import BadInput
 from refab_common.units import format_time
@@ -139,6 +139,11 @@ class AdvanceReservation(Model):
 
     def holds(self, node: str, device: str) -> bool:
         return node in self.nodes or any(one.name == device and one.node == node for one in self.devices)
+
+    def holds_part_of(self, allocation: Allocation) -> bool:
+        """Whether the allocation is on one of its whole nodes, or on one of its devices."""
+        node = allocation.node
+        return node in self.nodes or any(self.holds(node, device) for device in allocation.device_names)
 
     def overlaps(self, start: float, end: float) -> bool:
         return self.start < end and start < self.end

@@ -1,7 +1,7 @@
 """The table of advance reservations, and the part of a node that they leave to a job."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.reservations import AdvanceReservation
@@ -26,6 +26,8 @@ class AdvanceReservationRecord:
     """The key of the request that added it."""
     idle_since: float | None = None
     """Since when it has been active without an unfinished job."""
+    spared_tickets: list[int] = field(default_factory=list)
+    """The attempts whose time limits an operator has extended into it. They are not evicted for it."""
 
 
 class AdvanceReservations:
@@ -53,6 +55,11 @@ class AdvanceReservations:
                 self.records.drop(old.name)
         self.reindex()
 
+    def spare(self, ticket: int, node: str) -> None:
+        """Keeps the node's present reservations from evicting the attempt with this ticket."""
+        for reservation in self.index.by_node.get(node, ()):
+            self.records.put(reservation.name, self.records[reservation.name]).spared_tickets.append(ticket)
+
     def listed(self, ended: bool) -> tuple[AdvanceReservation, ...]:
         found = (record.reservation for record in self.records.values() if ended or not record.reservation.is_over)
         return tuple(sorted(found, key=lambda one: (one.start, one.name)))
@@ -70,7 +77,7 @@ class AdvanceReservations:
             return _unknown(name)
         reservation = self.records[name].reservation
         if reservation.is_over:
-            return f"{describe_end(reservation)}; submit the job without --reservation, or with another"
+            return f"{describe_end(reservation)}; name another or none, which for `refab rescue` is --reset reservation"
         if not reservation.is_for(shape):
             return f"the reservation {name} is for other users; `refab reservations list` shows who may use it"
         return None
@@ -142,7 +149,7 @@ class AdvanceReservations:
         names = {device.name for device in usable.devices} | {gpu.name for gpu in usable.gpus}
         has_cpus = sum(millis(one.cpus) for one, _ in sharing) <= millis(usable.cpus)
         has_memory = sum(one.memory_bytes for one, _ in sharing) <= usable.memory_bytes
-        return has_cpus and has_memory and names.issuperset(device_names(allocation))
+        return has_cpus and has_memory and names.issuperset(allocation.device_names)
 
 
 def unused_part(reservation: AdvanceReservation, node: Node, allocations: ShapedAllocations) -> tuple[float, int]:
@@ -150,11 +157,6 @@ def unused_part(reservation: AdvanceReservation, node: Node, allocations: Shaped
     own = [allocation for allocation, shape in allocations if shape.reservation == reservation.name]
     cpus, memory = reservation.set_aside_on(node)
     return max(0, cpus - sum(one.cpus for one in own)), max(0, memory - sum(one.memory_bytes for one in own))
-
-
-def device_names(allocation: Allocation) -> set[str]:
-    """The FPGA cards and the GPUs of which the allocation has a part."""
-    return {device for device, _ in allocation.regions} | {part.gpu for part in allocation.gpus}
 
 
 def describe_end(reservation: AdvanceReservation) -> str:

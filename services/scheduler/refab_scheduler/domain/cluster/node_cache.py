@@ -102,10 +102,6 @@ class NodeCache:
     def remove(self, allocation: Allocation) -> None:
         self._change(allocation.node).remove(allocation)
 
-    def touch(self, name: str) -> None:
-        """Count the node as changed, so that plugins forget what they have worked out about it."""
-        self._change(name)
-
     def mark_changed(self, name: str) -> None:
         """Makes plugins drop what they have cached about the node's allocations."""
         self._change(name)

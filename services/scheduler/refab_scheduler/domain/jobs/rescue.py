@@ -7,6 +7,7 @@ from typing import cast
 
 from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.jobs import State
+from refab_common.contracts.jobs.changes import NO_CHANGES
 from refab_common.contracts.jobs.start_conditions import SAME_INDEX
 from refab_common.contracts.requests.scheduler import FindRescuable, RescueJobs
 from refab_common.core import Core, Records
@@ -82,12 +83,15 @@ class Rescues:
 
     def check(self, submission: Submission, command: RescueJobs) -> tuple[str, ...]:
         """Checks the rescued jobs with their new options, if they get any, and returns the plugins' warnings."""
-        if not command.changes:
+        changes = command.changes or NO_CHANGES
+        if not (changes or submission.spec.reservation or submission.updated):
             return ()
-        check_changes(submission, command.index, command.changes)
+        check_changes(submission, command.index, changes)
         trial = replace(submission)
         indexes = _take_back_changes(trial, command, [job_json.validate_json(body) for _, body in command.jobs])
-        return admit(self._plugins, trial, same_jobs(trial, indexes, command.changes))
+        # The reservation that a job names may be over by now, so such a job is checked even without new options.
+        groups = [same for same in same_jobs(trial, indexes, changes) if changes or same.shape.reservation]
+        return admit(self._plugins, trial, groups)
 
     def apply(self, submission: Submission, command: RescueJobs) -> int:
         """Returns how many jobs will run again."""

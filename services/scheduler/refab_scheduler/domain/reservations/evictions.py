@@ -9,7 +9,7 @@ from refab_common.tree import millis
 from refab_common.units import format_time
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
-from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations, device_names, unused_part
+from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations, unused_part
 from refab_scheduler.domain.model.queues import LiveAllocation
 
 SHORTEST_GRACE_SECONDS = 5.0
@@ -37,18 +37,20 @@ class ReservationEvictions:
     def _victims(self, reservation: AdvanceReservation, node: str) -> list[LiveAllocation]:
         """The jobs on its devices, and then others until the CPUs and memory that it sets aside are free."""
         staying = [one for one in self._allocations.on(node) if self._would_stay(one, reservation)]
-        victims = [one for one in staying if holds_part_of(reservation, one) and not _is_own(one, reservation)]
+        spared = self._reservations.records[reservation.name].spared_tickets
+        evictable = [one for one in staying if not one.queue.shape.reservation and one.jobs.keys().isdisjoint(spared)]
+        victims = [one for one in evictable if reservation.holds_part_of(one.resources)]
         staying = [one for one in staying if one not in victims]
-        others = sorted((one for one in staying if not one.queue.shape.reservation), key=_eviction_order)
+        others = sorted((one for one in evictable if one not in victims), key=_eviction_order)
         for allocation in others:
-            if self.leaves_room(reservation, node, staying):
+            if self._leaves_room(reservation, node, staying):
                 break
             staying.remove(allocation)
             victims.append(allocation)
         return victims
 
     def _would_stay(self, allocation: LiveAllocation, reservation: AdvanceReservation) -> bool:
-        shape = allocation.queue.shape
+        shape = allocation.placed.shape  # This has the limit that an update has given to the running job.
         if shape.local or allocation.placed.leaving or not allocation.jobs:
             return False  # The dispatcher gives an idle allocation no job that would be in the way.
         if own := self._reservations.index.of(shape):
@@ -59,7 +61,7 @@ class ReservationEvictions:
         begins = self._core.now if started_at is None else started_at
         return not shape.time_limit or begins + shape.time_limit > reservation.free_at
 
-    def leaves_room(self, reservation: AdvanceReservation, node_name: str, staying: list[LiveAllocation]) -> bool:
+    def _leaves_room(self, reservation: AdvanceReservation, node_name: str, staying: list[LiveAllocation]) -> bool:
         """Whether the node holds these allocations, and what this and its simultaneous reservations set aside."""
         node = self._allocations.nodes[node_name].node
         moment = max(self._core.now, reservation.start)
@@ -71,16 +73,6 @@ class ReservationEvictions:
             cpus += unused_cpus
             memory += unused_memory
         return millis(cpus) <= millis(node.cpus) and memory <= node.memory_bytes
-
-
-def holds_part_of(reservation: AdvanceReservation, allocation: LiveAllocation) -> bool:
-    """Whether the allocation is on one of the reservation's whole nodes, or on one of its devices."""
-    node = allocation.resources.node
-    return node in reservation.nodes or any(reservation.holds(node, one) for one in device_names(allocation.resources))
-
-
-def _is_own(allocation: LiveAllocation, reservation: AdvanceReservation) -> bool:
-    return allocation.queue.shape.reservation == reservation.name
 
 
 def _eviction_order(allocation: LiveAllocation) -> tuple[bool, bool, int, bool, float, int]:

@@ -141,7 +141,7 @@ class ReservationLifecycle:
         """Has waiting jobs tried again, and the dispatcher check whether the nodes' allocations may take more jobs."""
         nodes = self._allocations.nodes
         for name in (name for one in reservations for name in one.all_nodes if name in nodes.row):
-            nodes.touch(name)
+            nodes.mark_changed(name)
             self._pending.allocations |= {allocation.id: allocation for allocation in self._allocations.on(name)}
         self._pending.retry_all = True
         self._needs_review = True

@@ -11,7 +11,6 @@ from refab_common.errors import NotFound, Refused
 from refab_common.reservation_index import ReservationIndex
 from refab_common.tree import NodeInfo, is_model, millis
 from refab_common.units import format_size, format_time, plural
-from refab_scheduler.domain.cluster.advance_reservations import device_names
 
 
 class Overlap(Exception):
@@ -129,7 +128,7 @@ class ResourceSelector:
     def _cost(self, device: BookedDevice) -> tuple[bool, bool, str, str]:
         """Prefers nodes that any job may use, and then devices from which no job would have to be evicted."""
         node_info = self.nodes[device.node]
-        is_busy = any(device.name in device_names(one) for one in node_info.allocations.values())
+        is_busy = any(device.name in one.device_names for one in node_info.allocations.values())
         return bool(node_info.node.taints), is_busy, device.node, device.name
 
     # What exists, and what is in service

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 
 from refab.plugins import Submission as PluginSubmission
 from refab_common.contracts.jobs import Shape
@@ -179,7 +180,15 @@ class JobUpdates:
             if "time_limit" in for_running.values:
                 for job in targets.running:
                     if job.allocation_id:
-                        self._allocations.change_time_limit(job, for_running.values["time_limit"])
+                        self._change_time_limit(job, for_running.values["time_limit"], request.by_operator)
+
+    def _change_time_limit(self, job: JobRecord, limit: float | None, by_operator: bool) -> None:
+        """An operator's extension takes precedence over advance reservations, unless the job agreed to be evicted."""
+        placed = self._allocations.of(job).placed
+        is_longer = (limit or inf) > (placed.shape.time_limit or inf)
+        if by_operator and is_longer and not placed.shape.evictable:
+            self._allocations.advance_reservations.spare(job.ticket, placed.allocation.node)
+        self._allocations.change_time_limit(job, limit)
 
     def _change_on_leaving(
         self, submission: Submission, jobs: Sequence[JobRecord], changes: SpecChanges, user: str, after_recall: bool
