@@ -25,7 +25,7 @@ def test_roles_and_limits_decide_who_books_uses_and_removes_a_reservation(tmp_pa
         clients = {}
         for name, role in (("ann", "user"), ("bob", "user"), ("vic", "viewer")):
             operator.add_user(name, role=role, unix_user=operator.whoami().user.unix_user)
-            clients[name] = Client(operator.url, operator.add_token(user=name).secret)
+            clients[name] = Client(operator.url, operator.create_token(name).token)
         ann, bob, vic = clients.values()
         wanted = {"start": "now", "duration": "1h", "nodes": "n1"}
 

@@ -116,7 +116,7 @@ class AdvanceReservations:
         earlier = (one for one in self.index.by_node[region.id.node] if one.start < reservation.start)
         if any(_holds(one, region) for one in earlier):
             return inf
-        if reported.image == image and not (reported.used_by or reported.is_outdated or region.held):
+        if reported.image == image and not (reported.used_by or reported.is_outdated):
             if reservation.state == "active":
                 self._copies.put(reservation.name, copy).handed_over.append(region.name)
             return inf

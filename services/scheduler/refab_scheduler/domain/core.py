@@ -292,7 +292,7 @@ class SchedulerCore(Core):
         was_stopped = node.name in self._nodes.row and self._nodes[node.name].node.state == "stopped"
         self.allocations.note_features(node)
         suits_other_jobs = self._nodes.update(self._node_records.put(node.name, node))
-        self._reservation_lifecycle.review_soon()
+        self._reservation_lifecycle.note_node_change(node.name)
         self._pending.freed_nodes.add(node.name)
         self._pending.allocations |= {allocation.id: allocation for allocation in self.allocations.on(node.name)}
         if not suits_other_jobs:
@@ -312,7 +312,7 @@ class SchedulerCore(Core):
         """The node stays in the cache until the next `reindex`. It is kept for good if a record still names it."""
         self._recovery.nodes.drop(event.node)
         self._nodes.removed.add(event.node)
-        self._reservation_lifecycle.review_soon()
+        self._reservation_lifecycle.note_node_change(event.node)
         is_clearing = any(event.node in queue.record.clearing for queue in self._pass.clearing.values())
         if event.node in self._node_records and not is_clearing and not self.allocations.on(event.node):
             self._reservations.end_where(lambda reservation: reservation.region.node == event.node, frees_room=False)

@@ -46,15 +46,19 @@ class ReservationLifecycle:
         self.next_deadline: float | None = None
         self._needs_review = True
 
-    def review_soon(self) -> None:
-        """Has this step check every reservation, because a node or a reservation has changed."""
-        self._needs_review = True
+    def note_node_change(self, node: str) -> None:
+        """Has this step check the reservations, if one is on the node or could use another device."""
+        index = self._reservations.index
+        if node in index.by_node or any(map(_lacks_a_device, index.by_name.values())):
+            self._needs_review = True
 
     def selector(self, spec: ReservationSpec) -> ResourceSelector:
-        nodes = {name: self._allocations.nodes[name] for name in self._node_records}
         namespace = self._namespaces.by_name.get(spec.namespace or "")
         image = self._catalogue.images.get(spec.image or "")
-        return ResourceSelector(spec, nodes, self._reservations.index, image, namespace.require if namespace else ())
+        require = namespace.require if namespace else ()
+        return ResourceSelector(
+            spec, self._node_records, self._allocations.nodes, self._reservations.index, image, require
+        )
 
     def review(self) -> None:
         """Runs in each step, before jobs are placed."""
@@ -169,7 +173,7 @@ class ReservationLifecycle:
         failed = [
             name
             for name in reservation.nodes
-            if name not in selector.nodes or selector.node_problem(selector.nodes[name].node, end)
+            if name not in selector.nodes or selector.node_problem(selector.nodes[name], end)
         ]
         for position, device in enumerate(reservation.devices):
             kept = devices[:position] + devices[position + 1 :]
@@ -199,6 +203,12 @@ class ReservationLifecycle:
             return selector.find(reservation.spec.devices[position])
         except NotFound:
             return None
+
+
+def _lacks_a_device(reservation: AdvanceReservation) -> bool:
+    named = reservation.spec.devices
+    is_replaced = bool(named) and named != tuple(map(str, reservation.devices))
+    return bool(reservation.failed or reservation.unloadable or is_replaced)
 
 
 def _with(reservation: AdvanceReservation, **values: object) -> AdvanceReservation:

@@ -1,6 +1,6 @@
 """Chooses the nodes and devices of an advance reservation, and the replacements for devices that fail."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 
@@ -9,8 +9,9 @@ from refab_common.contracts.reservations import AdvanceReservation, BookedDevice
 from refab_common.contracts.resources import Device, Image, Node
 from refab_common.errors import NotFound, Refused
 from refab_common.reservation_index import ReservationIndex
-from refab_common.tree import NodeInfo, is_model, millis
+from refab_common.tree import is_model, millis
 from refab_common.units import format_size, format_time, plural
+from refab_scheduler.domain.cluster.node_cache import NodeCache
 
 
 class Overlap(Exception):
@@ -22,7 +23,9 @@ class ResourceSelector:
     """One search for a reservation's resources. It changes nothing."""
 
     spec: ReservationSpec
-    nodes: dict[str, NodeInfo]
+    nodes: Mapping[str, Node]
+    cache: NodeCache
+    """It has the nodes' allocations, but also keeps nodes that have been removed."""
     index: ReservationIndex
     image: Image | None
     require: Sequence[str]
@@ -127,7 +130,7 @@ class ResourceSelector:
 
     def _cost(self, device: BookedDevice) -> tuple[bool, bool, str, str]:
         """Prefers nodes that any job may use, and then devices from which no job would have to be evicted."""
-        node_info = self.nodes[device.node]
+        node_info = self.cache[device.node]
         is_busy = any(device.name in one.device_names for one in node_info.allocations.values())
         return bool(node_info.node.taints), is_busy, device.node, device.name
 
@@ -136,7 +139,7 @@ class ResourceSelector:
     def _node(self, name: str) -> Node:
         if name not in self.nodes:
             raise NotFound(f"there is no node {name}; `refab nodes` lists them")
-        return self.nodes[name].node
+        return self.nodes[name]
 
     def find(self, name: str) -> BookedDevice:
         node = self._node(name.partition("/")[0])
@@ -146,7 +149,7 @@ class ResourceSelector:
         raise NotFound(f"there is no device {name}; the devices of {node.name} are: {names}")
 
     def _all_devices(self) -> Iterator[BookedDevice]:
-        return (device for node_info in self.nodes.values() for device in _devices_of(node_info.node))
+        return (device for node in self.nodes.values() for device in _devices_of(node))
 
     def node_problem(self, node: Node, end: float) -> str | None:
         """What keeps the node from serving the reservation, as words that follow its name."""
@@ -164,7 +167,7 @@ class ResourceSelector:
         """Why the device is out of service, or None if it works."""
         if device.node not in self.nodes:
             return "its node has been removed"
-        node = self.nodes[device.node].node
+        node = self.nodes[device.node]
         if problem := self.node_problem(node, end):
             return f"its node {problem}"
         if device not in _devices_of(node):
@@ -177,7 +180,7 @@ class ResourceSelector:
         return None
 
     def _card(self, device: BookedDevice) -> Device:
-        return next(card for card in self.nodes[device.node].node.devices if card.name == device.name)
+        return next(card for card in self.nodes[device.node].devices if card.name == device.name)
 
     def _image_problem(self, device: BookedDevice) -> str | None:
         if self.image and device.kind == "fpga" and not self._takes_image(self._card(device)):
@@ -208,7 +211,7 @@ class ResourceSelector:
 
     def _has_room(self, device: BookedDevice, chosen: Sequence[BookedDevice], others: list[AdvanceReservation]) -> bool:
         """Whether the node has the CPUs and memory for one more device. Default amounts never cause a refusal."""
-        node = self.nodes[device.node].node
+        node = self.nodes[device.node]
         count = 1 + sum(one.node == node.name for one in chosen)
         cpus, memory = self.spec.set_aside_per_device(node)
         taken = [other.set_aside_on(node) for other in others]
@@ -217,7 +220,7 @@ class ResourceSelector:
         return not self.spec.memory_bytes or count * memory + sum(one[1] for one in taken) <= node.memory_bytes
 
     def _lack_of_room(self, device: BookedDevice) -> str:
-        node = self.nodes[device.node].node
+        node = self.nodes[device.node]
         size = f"{plural(node.cpus, 'CPU')} and {format_size(node.memory_bytes)} of memory"
         return f"{node.name} has only {size} for its devices; lower --cpus or --memory, which count for each device"
 
