@@ -45,7 +45,7 @@ class Load:
     """Loads of one group give a job its functions together, so their regions are unlocked together."""
     allocation: str | None = None
     ordered: bool = False
-    """Whether an operator asked for it."""
+    """Whether an operator or an advance reservation asked for it, so that it needs no waiting job."""
     stage: Literal["locking", "due", "sent", "done"] = "locking"
     at: float = 0
     """When it is due, or was sent."""

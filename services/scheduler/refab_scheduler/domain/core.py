@@ -1,6 +1,6 @@
 """The scheduler's core: it builds the parts, passes each input to them, and then runs the scheduling loop."""
 
-from refab_common.contracts import events, image_builds, workflows
+from refab_common.contracts import events, workflows
 from refab_common.contracts.base import Done, Message, Reason
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests import scheduler as requests
@@ -8,6 +8,7 @@ from refab_common.contracts.resources import Node
 from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records, Restored, Tick, handles
 from refab_common.errors import RefabError
+from refab_scheduler.domain.accelerator_events import AcceleratorEvents
 from refab_scheduler.domain.allocations.dispatch import Dispatcher
 from refab_scheduler.domain.allocations.early import BusDisconnected
 from refab_scheduler.domain.allocations.table import AllocationTable
@@ -78,7 +79,7 @@ class SchedulerCore(Core):
         self.namespaces = Namespaces(self, self.queues)
         self.image_reads = ImageReads(self, self.store, self.plugins)
         self._node_records = Records(self, "nodes", Node)
-        self._reservations = RegionReservations(self, self._pending, settings.region_keep)
+        self._region_reservations = RegionReservations(self, self._pending, settings.region_keep)
         self._catalogue = ImageCatalogue(self, settings.flow)
         self._runtimes = Runtimes(self, self.queues)
         self._keys = IdempotencyKeys(self)
@@ -96,6 +97,9 @@ class SchedulerCore(Core):
         of_jobs = (self.store, self._keys, self._reserved_ids, self._workflows, self.rescues, self._actions)
         self._job_commands = JobCommands(self, *of_jobs, self.namespaces, self.plugins)
         self.add_handlers_of(self._job_commands)
+        of_queues = (self.store, self.queues, self.allocations, self._pending, self._job_commands)
+        of_cards = (self._catalogue, self._image_builds, self._region_reservations, self.advance_reservations)
+        self.add_handlers_of(AcceleratorEvents(self, settings, *of_queues, *of_cards))
         self.add_handlers_of(FilterCommands(self, self.store, self.allocations, self._keys, self._actions))
         for_updates = (self.store, self.allocations, self._keys, self._workflows, self.namespaces, self.plugins)
         self._updates = JobUpdates(self, *for_updates)
@@ -108,9 +112,8 @@ class SchedulerCore(Core):
         of_jobs = (self.queues, self.store, self.allocations, self._actions, self._pending)
         self._reservation_lifecycle = ReservationLifecycle(self, table, evictions, *of_cluster, *of_jobs)
         self.add_handlers_of(self._reservation_lifecycle)
-        self.add_handlers_of(
-            ReservationCommands(self, table, self._reservation_lifecycle, self.namespaces, self.settings)
-        )
+        commands = ReservationCommands(self, table, self._reservation_lifecycle, self.namespaces, self.settings)
+        self.add_handlers_of(commands)
 
     def reindex(self) -> None:
         store, queues, allocations, pending = self.store, self.queues, self.allocations, self._pending
@@ -125,7 +128,7 @@ class SchedulerCore(Core):
         order = self._order = QueueOrder(self, queues, pending, plugins)
         cycles = self._cycles = CycleRunner(plugins, allocations)
         readable = (store.counters, queues, allocations, order, cycles, catalogue, self.namespaces, self._runtimes)
-        self._nodes = PluginCluster(self._reservations, self, *readable, self.advance_reservations)
+        self._nodes = PluginCluster(self._region_reservations, self, *readable, self.advance_reservations)
         for node in self._node_records.values():
             self._nodes.update(node)
         allocations.reindex(self._nodes, self.advance_reservations)
@@ -152,6 +155,7 @@ class SchedulerCore(Core):
     def decide(self) -> None:
         self._reservation_lifecycle.review()
         self._dependencies.enqueue_ready()
+        self._reservation_lifecycle.review()  # A failed dependency may have cancelled a reservation's last job.
         self._nodes.refresh()
         self.allocations.show_adopted_to_plugins()
         self._outcomes.notify(self.plugins)
@@ -169,7 +173,7 @@ class SchedulerCore(Core):
         self._image_builds.report()
 
     def next_deadline(self) -> float | None:
-        reservations = (reservation.until for reservation in self._reservations.by_key.values())
+        reservations = (reservation.until for reservation in self._region_reservations.by_key.values())
         timers = (*self._pass.deadlines(), self._taints.timers.next(), *reservations, self._dispatcher.next_deadline())
         timers += (self._reservation_lifecycle.next_deadline,)
         timers += (self._dependencies.start_times.next_deadline(),)
@@ -180,7 +184,7 @@ class SchedulerCore(Core):
     @handles
     def tick(self, notice: Tick) -> None:
         self._dispatcher.close_lingering(self.now)
-        self._reservations.end_where(lambda reservation: reservation.until <= self.now)
+        self._region_reservations.end_where(lambda reservation: reservation.until <= self.now)
         self._taints.tick()
         self._pass.tick()
 
@@ -207,7 +211,7 @@ class SchedulerCore(Core):
             self._reserved_ids.reservations.drop(id)
         for workflow in self._workflows.running:
             self._recovery.workflows.put(workflow, True)
-        self._reservations.end_where(lambda reservation: True, frees_room=False)
+        self._region_reservations.end_where(lambda reservation: True, frees_room=False)
         for node in self._recovery.hold_everything(restoration):
             self._update_node(node)
 
@@ -315,7 +319,9 @@ class SchedulerCore(Core):
         self._reservation_lifecycle.note_node_change(event.node)
         is_clearing = any(event.node in queue.record.clearing for queue in self._pass.clearing.values())
         if event.node in self._node_records and not is_clearing and not self.allocations.on(event.node):
-            self._reservations.end_where(lambda reservation: reservation.region.node == event.node, frees_room=False)
+            self._region_reservations.end_where(
+                lambda reservation: reservation.region.node == event.node, frees_room=False
+            )
             self._node_records.drop(event.node)
             self._removed_nodes.append(event.node)
 
@@ -352,91 +358,6 @@ class SchedulerCore(Core):
         self.allocations.remove(allocation)
         self._taints.timers.set(allocation.id, None)
 
-    # From the accelerator
-
-    @handles
-    def build_requested(self, event: events.BuildRequested) -> None:
-        """If the accelerator has loaded a region for a waiting shape, the region is reserved for that shape."""
-        queue = self.queues.by_id.get(event.shape)
-        if event.region and queue and queue.unplaced:
-            self._reservations.reserve(event.region, queue.id)
-            self.queues.note_cause(queue)
-
-    @handles
-    def build_deferred(self, event: events.BuildDeferred) -> None:
-        """The accelerator has put off loading an image for the shape. Its reason is kept to show to users."""
-        if (queue := self.queues.by_id.get(event.shape)) and queue.unplaced:
-            queue.record.deferred = event.reason
-            self.queues.save(queue)
-
-    @handles
-    def allocation_abandoned(self, event: events.AllocationAbandoned) -> None:
-        """The accelerator could not prepare the allocation's whole region, so its job must look for another."""
-        allocation = self.allocations.by_id.get(event.allocation)
-        if allocation and allocation.resources.whole:
-            self._reservations.avoid(allocation.resources, self.settings.region_keep)
-            self.allocations.close(allocation)
-
-    @handles
-    def image_added(self, event: events.ImageAdded) -> None:
-        if not event.image.owner:
-            self._catalogue.images.put(event.image.key, event.image)
-        self._set_image_fault(event.image.key, None)
-
-    @handles
-    def image_source_added(self, event: image_builds.ImageSourceAdded) -> None:
-        name = event.image.name
-        self._catalogue.images.put(name, event.image)
-        self._set_image_fault(name, Reason(code=image_builds.NOT_BUILT, message=f"the image {name} is not built yet"))
-        # An open allocation would go on giving new jobs the image that was built from the earlier sources.
-        for allocation in self.allocations.by_id.values():
-            resources = allocation.resources
-            regions = self._nodes[resources.node].regions
-            loaded = [regions[key].image for key in resources.regions if key in regions]
-            if any(image and image.key == name for image in (*loaded, resources.whole and resources.whole.image)):
-                self.allocations.retire(allocation)
-
-    @handles
-    def image_build_requested(self, event: image_builds.ImageBuildRequested) -> None:
-        same = {name: getattr(event, name) for name in ("spec", "owner", "unix_user", "namespace")}
-        if self.advance_reservations.index.by_name and event.spec.rerun:
-            # A reservation may wait for this very image, and a build without a time limit could not use its nodes.
-            same["spec"] = event.spec.model_copy(update={"evictable": True})
-        try:
-            submitted = self._job_commands.submit(requests.SubmitJob(**same, key=f"image build {self.cause}"))
-        except RefabError as refusal:
-            self._image_builds.refuse(event.build, Reason(code="refused", message=str(refusal)))
-        else:
-            self._image_builds.add(event.build, submitted.id)
-
-    @handles
-    def image_build_cancel_requested(self, event: image_builds.ImageBuildCancelRequested) -> None:
-        job = self._image_builds.job_of(event.build)
-        if job and job in self.store.submissions:
-            cancel = requests.ChangeJob(job=job, action="cancel", user="the accelerator, as not needed")
-            self._job_commands.change_job(cancel)
-
-    @handles
-    def image_removed(self, event: events.ImageRemoved) -> None:
-        self._catalogue.images.drop(event.image)
-        shapes = (queue.shape for queue in self.queues.by_id.values())
-        is_wanted = any(shape.image and shape.image.key == event.image for shape in shapes)
-        removed = Reason(code="no-image", message="its image has been removed")
-        self._set_image_fault(event.image, removed if is_wanted else None)
-
-    @handles
-    def image_quarantined(self, event: events.ImageQuarantined) -> None:
-        self._set_image_fault(event.image, event.reason)
-
-    def _set_image_fault(self, key: str, reason: Reason | None) -> None:
-        if reason:
-            self._catalogue.unusable.put(key, reason)
-        else:
-            self._catalogue.unusable.drop(key)
-        for queue in self.queues.by_id.values():
-            if queue.shape.functions or queue.shape.image:
-                self._pending.retry(queue)
-
     # From workers
 
     @handles
@@ -466,7 +387,7 @@ class SchedulerCore(Core):
             if job := self.allocations.reported_job(run.job, run.ticket, event.node):
                 if event.unusable:
                     self.allocations.early.pause()  # The worker is leaving, or knows something else about its node.
-                    self._reservations.avoid(self.allocations.of(job).resources, UNUSABLE_REGION_SECONDS)
+                    self._region_reservations.avoid(self.allocations.of(job).resources, UNUSABLE_REGION_SECONDS)
                 self._outcomes.returned(job, event.unusable)
 
     @handles
