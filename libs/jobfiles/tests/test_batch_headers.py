@@ -46,3 +46,9 @@ def test_a_list_of_hosts_that_is_not_there_is_missing(read):
 def test_a_broken_line_is_refused(read, line):
     with pytest.raises(BadInput, match=r"^given:1: "):
         read(f"#SBATCH {line}")
+
+
+def test_a_job_of_an_array_has_an_integer_id_of_its_own(read):
+    spec = read("#SBATCH -a 1-9 -o %12j-%A_%a").nodes[0].job.spec.with_slurm_id(1_000_000_003).filled("7.4", 1, "n1")
+    assert (spec.variables["SLURM_JOB_ID"], spec.variables["SLURM_ARRAY_JOB_ID"]) == ("1000000003", "7")
+    assert spec.stdout == "1000000003-{submission}_{index}"

@@ -159,7 +159,7 @@ class _TaskBuilder:
         fields.setdefault("stderr", fields["stdout"])
         command, script = self._command(first_line, text)
         fields["command"] = list(map(literal, command))
-        fields["variables"] = dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), "{job}")
+        fields["variables"] = dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), "{slurm_id}")
         fields["variables"] |= dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"), "{node}")
         if fields["array"]:
             fields["variables"] |= {"SLURM_ARRAY_JOB_ID": "{submission}", "SLURM_ARRAY_TASK_ID": "{index}"}
@@ -295,7 +295,7 @@ class _TaskBuilder:
         def fill(match: re.Match[str]) -> str:
             width = f":0{min(int(match[1]), 10)}" if match[1].strip("0") else ""
             user = self._context.environment.get("USER") or str(os.geteuid())
-            job = "{job}" if self._fields["array"] else f"{{submission{width}}}"
+            job = f"{{slurm_id{width}}}" if self._fields["array"] else f"{{submission{width}}}"
             known = {"j": job, "J": job, "A": f"{{submission{width}}}", "a": f"{{index{width}}}", "N": "{node}"}
             known |= {"x": literal(name[:256]), "u": literal(user), "n": "0", "t": "0", "s": "batch", "%": "%"}
             if match[2] not in known:
