@@ -17,10 +17,11 @@ site, *options = sys.argv[1:]
 os.environ["REFAB_NATS_SERVER"] = str(find_nats_server())
 if site == "slurm":
     sites.fetch_slurm()
+    sites.fetch_slurm_accounting()
     enter = ["unshare", *ISOLATE]
 else:
     sites.fetch_htcondor()
     # HTCondor takes no jobs from root.
     enter = ["unshare", "--user", "--map-root-user", *ISOLATE, "unshare", "--map-user=65534", "--map-group=65534"]
-test = f"{Path(__file__).parent}/test_sites.py"
-os.execvp("unshare", [*enter, sys.executable, "-m", "pytest", "--timeout=600", test, "-k", site, *options])
+tests = map(str, sorted(Path(__file__).parent.glob("test_*.py")))
+os.execvp("unshare", [*enter, sys.executable, "-m", "pytest", "--timeout=600", *tests, "-k", site, *options])

@@ -15,6 +15,8 @@ from pathlib import Path
 from refab_ops.programs.system_packages import unpack_package, user_cache
 from support.waiting import wait_until
 
+SLURMDBD_PORT = 6819
+
 SLURM_CONFIG = """\
 ClusterName=test
 SlurmctldHost=localhost(127.0.0.1)
@@ -39,6 +41,24 @@ NodeName=one Port=17001 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 RealMem
 NodeName=two Port=17002 NodeHostname=localhost NodeAddr=127.0.0.1 CPUs=2 RealMemory=4096
 PartitionName=main Nodes=one Default=YES State=UP
 PartitionName=wide Nodes=one,two State=UP
+"""
+
+SLURM_ACCOUNTING_CONFIG = """\
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+AccountingStoragePass={run}/munge.sock
+"""
+
+SLURMDBD_CONFIG = """\
+DbdHost=localhost
+DbdAddr=127.0.0.1
+SlurmUser=root
+AuthInfo=socket={run}/munge.sock
+PluginDir={plugins}
+PidFile={run}/slurmdbd.pid
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StorageUser=root
 """
 
 CONDOR_CONFIG = """\
@@ -89,6 +109,11 @@ def fetch_slurm():
     return unpack_package("slurm-wlm", user_cache())
 
 
+def fetch_slurm_accounting():
+    """`sacct` needs Slurm's database daemon, which in turn needs MariaDB."""
+    return unpack_package("slurmdbd", user_cache()), unpack_package("mariadb-server", user_cache())
+
+
 def fetch_htcondor():
     """Debian has it from release 13 on. conda-forge's package has the commands, but none of the daemons."""
     return unpack_package("condor", user_cache(), release="trixie")
@@ -121,8 +146,34 @@ def ask(env, *command):
     return subprocess.run(command, env=os.environ | env, capture_output=True, text=True, timeout=60).stdout.split()
 
 
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 @contextmanager
-def slurm(run):
+def _slurm_accounting(run, env):
+    slurmdbd, mariadb = fetch_slurm_accounting()
+    plugins = next(slurmdbd.glob("usr/lib/*/slurm-wlm"))
+    libraries = [plugins, plugins.parent, *mariadb.glob("usr/lib/*-linux-*")]
+    env = env | {"LD_LIBRARY_PATH": os.pathsep.join(map(str, libraries))}
+    (run / "slurmdbd.conf").write_text(SLURMDBD_CONFIG.format(run=run, plugins=plugins))
+    (run / "slurmdbd.conf").chmod(0o600)
+    (run / "mariadb").mkdir()
+    database = [
+        *(mariadb / "usr/sbin/mariadbd", "--no-defaults", "--user=root", "--skip-grant-tables"),
+        *(f"--basedir={mariadb}/usr", f"--datadir={run}/mariadb", f"--socket={run}/mariadb.sock"),
+        *("--bind-address=127.0.0.1", "--innodb-flush-log-at-trx-commit=0"),
+    ]
+    with _daemon(database, run, env):
+        wait_until((run / "mariadb.sock").exists, "MariaDB")
+        with _daemon([slurmdbd / "usr/sbin/slurmdbd", "-D"], run, env):
+            wait_until(lambda: _is_listening(SLURMDBD_PORT), "slurmdbd")
+            yield
+
+
+@contextmanager
+def slurm(run, accounting=False):
     """Yields the variables that its commands need. The default partition has one node, and `wide` has two."""
     _require_isolation()
     root = fetch_slurm()
@@ -132,14 +183,18 @@ def slurm(run):
         "LD_LIBRARY_PATH": f"{plugins}:{plugins.parent}",
         "SLURM_CONF": f"{run}/slurm.conf",
     }
-    (run / "slurm.conf").write_text(SLURM_CONFIG.format(run=run, plugins=plugins))
+    config = SLURM_CONFIG + (SLURM_ACCOUNTING_CONFIG if accounting else "")
+    (run / "slurm.conf").write_text(config.format(run=run, plugins=plugins))
     subprocess.run([sbin / "mungekey", "--create", f"--keyfile={run}/munge.key"], env=env, check=True)
     files = [f"--{kind}-file={run}/munge.{kind}" for kind in ("key", "pid", "seed")]
     munged = [sbin / "munged", "--foreground", "--force", "--origin=127.0.0.1", f"--socket={run}/munge.sock", *files]
     with ExitStack() as daemons:
         daemons.enter_context(_daemon(munged, run, env))
         wait_until((run / "munge.sock").exists, "munged")
-        daemons.enter_context(_daemon([sbin / "slurmctld-wlm", "-D", "-i"], run, env))
+        if accounting:
+            daemons.enter_context(_slurm_accounting(run, env))
+        (run / "slurmctld").symlink_to(sbin / "slurmctld-wlm")  # Its accounting crashes if it has another name.
+        daemons.enter_context(_daemon([run / "slurmctld", "-D", "-i"], run, env))
         for node in ("one", "two"):
             (run / node).mkdir()
             slurmd = [sbin / "slurmd-wlm", "-D", "-N", node, "-d", sbin / "slurmstepd-wlm"]
