@@ -3,6 +3,7 @@
 Python's own `getopt` has no options with an optional value, and `argparse` is slow to import and has other rules.
 """
 
+import os
 from typing import NamedTuple
 
 from refab_common.errors import BadInput
@@ -36,6 +37,15 @@ class CommandLine(NamedTuple):
     def items_of(self, name: str) -> list[str]:
         """Returns the items of an option that takes a list with commas, from each time that it was given."""
         return [item for option, value in self.in_order if option == name for item in value.split(",") if item]
+
+    def with_defaults_from(self, variables: dict[str, str]) -> "CommandLine":
+        """Adds the options that were not given but are set in the environment. `variables` maps names to options."""
+        defaults = [
+            (option, os.environ[name])
+            for name, option in variables.items()
+            if os.environ.get(name) and option not in self.options
+        ]
+        return CommandLine(dict(defaults) | self.options, self.words, defaults + self.in_order)
 
 
 class OptionParser:

@@ -64,6 +64,7 @@ class ListJobsInput(MaxAttemptsInput):
     ignored_keys = ()
 
     since: QueryTime | None = None
+    active_since: QueryTime | None = None
 
 
 @group.get("/jobs", role="viewer", response_model=JobPage)

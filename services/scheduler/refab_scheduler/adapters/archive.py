@@ -156,4 +156,6 @@ def _matching(query: ListJobs) -> Select[int]:
         ids = ids.where(or_(false(), *(columns[state] > 0 for state in query.states if state in columns)))
     wanted = {"owner": query.user, "namespace": query.namespace, "name": query.name}
     ids = ids.where(*(columns[name] == value for name, value in wanted.items() if value is not None))
+    if query.active_since is not None:
+        ids = ids.where(columns.ended_at >= query.active_since)
     return ids if query.since is None else ids.where(columns.submitted_at >= query.since)

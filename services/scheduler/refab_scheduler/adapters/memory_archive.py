@@ -35,7 +35,9 @@ class MemoryArchive:
         self._attempts = {(row["submission"], row["position"], row["number"]): row for row in attempts}
 
     def submissions(self, query: ListJobs, first: int) -> list[Submission]:
-        later = (self.by_ids([number])[0] for number in self._ids[bisect_left(self._ids, first) :])
+        ids = self._ids[bisect_left(self._ids, first) :]
+        recent = (number for number in ids if self._submissions[number]["ended_at"] >= (query.active_since or 0))
+        later = (self.by_ids([number])[0] for number in recent)
         return list(islice((one for one in later if ArchiveViews(self).matches(one, query)), query.limit))
 
     def by_ids(self, ids: Sequence[int]) -> list[Submission]:

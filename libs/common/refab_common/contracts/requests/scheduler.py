@@ -257,6 +257,8 @@ class ListJobs(Query[JobPage], wire_type="list-jobs"):
     namespace: str | None = None
     name: str | None = None
     since: Time | None = None
+    active_since: Annotated[Time | None, LEFT_OUT_IF_NONE] = None
+    """Leaves out the jobs and whole arrays that had ended before this time. It has no effect together with `job`."""
     fold: bool = False
     tried: bool = False
     """Lists only the jobs that have been given to a worker."""

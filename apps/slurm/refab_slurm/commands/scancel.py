@@ -1,0 +1,107 @@
+"""`scancel`, which cancels jobs or sends them a signal."""
+
+import signal
+import sys
+from contextlib import suppress
+from itertools import product
+
+from refab_common.errors import BadInput, Forbidden, NotFound, Refused, TooFast
+from refab_slurm.gateway import Gateway, Json
+from refab_slurm.jobs.selection import JobSelection, parse_job_ids
+from refab_slurm.jobs.states import ACTIVE_STATES, parse_states, refab_states
+from refab_slurm.options import CommandLine, OptionParser
+
+HELP = """
+Usage: scancel [OPTIONS] [JOB_ID...]
+  -u, --user=USER, --me   only the jobs of this user, or your own
+  -n, --name=NAME         only jobs with this name; likewise -A, -p, -q, -R and -w
+  -t, --state=STATE       only PENDING, RUNNING or SUSPENDED jobs
+  -s, --signal=NAME       send this signal to the programs that the script has started, and do not cancel
+  -b, --batch             send the signal only to the batch script
+  -f, --full              send the signal to the script and to its programs
+  -Q, --quiet             do not report jobs that have already ended
+  -v, --verbose           report every job
+"""
+PARSER = OptionParser(
+    """A|account= b|batch ctld f|full H|hurry M|clusters|cluster= me n|name|jobname= w|nodelist= p|partition= q|qos=
+    Q|quiet R|reservation= s|signal= t|state= u|user= v|verbose""",
+    HELP,
+)
+VARIABLES = {
+    "SCANCEL_ACCOUNT": "account",
+    "SCANCEL_NAME": "name",
+    "SCANCEL_PARTITION": "partition",
+    "SCANCEL_STATE": "state",
+    "SCANCEL_USER": "user",
+}
+_GATEWAY_FILTERS = {"user", "me", "name", "state"}
+_OWN_FILTERS = {"account", "nodelist", "partition", "qos", "reservation"}
+"""The gateway has no filter for these options, so the command lists the jobs and names each."""
+
+
+def run(arguments: list[str]) -> int:
+    line = PARSER.parse(arguments).with_defaults_from(VARIABLES)
+    ids = _job_ids(line)
+    action, body = _request(line.options)
+    states = parse_states(line.items_of("state")) or ACTIVE_STATES
+    if not states <= ACTIVE_STATES:
+        raise BadInput("Invalid job state specified; valid job states are PENDING, RUNNING, and SUSPENDED")
+    filters = line.options.keys() & (_GATEWAY_FILTERS | _OWN_FILTERS)
+    if not (ids or filters):
+        raise BadInput("No job identification provided")
+    # An empty value often comes from a shell variable that is not set, and must not select all jobs.
+    if empty := [option for option in filters - {"me"} if not line.items_of(option)]:
+        raise BadInput(f"--{empty[0]} needs a value")
+    gateway = Gateway()
+    selection = JobSelection(gateway, line, states)
+    if unknown := set(line.items_of("partition")) - selection.partitions:
+        raise BadInput(f"Invalid partition name {min(unknown)}; `sinfo` lists the partitions")
+    if filters & _OWN_FILTERS or ("state" in filters and states & {"SUSPENDED", "COMPLETING"}):
+        if not selection.users and gateway.user["role"] != "operator":
+            selection.users = {gateway.user["name"]}
+        ids = [job.id for job in selection.find(ids, fold=False) if action == "cancel" or job.attempt]
+    elif filters:
+        state = refab_states(states) if "state" in filters else None
+        for id, user, name in product(ids or [""], selection.users or [""], selection.names or [""]):
+            wanted = {"job": id, "user": user, "name": name, "state": state}
+            with suppress(NotFound):
+                gateway.change(f"/jobs/{action}", body | {key: value for key, value in wanted.items() if value})
+        return 0
+    return max((_change_job(gateway, id, action, body, line.options) for id in ids), default=0)
+
+
+def _job_ids(line: CommandLine) -> list[str]:
+    ids = parse_job_ids(line.words)
+    for id in ids:
+        if id.step not in ("", "batch"):
+            advice = f"for a job of an array, write {id.job}_{id.step}"
+            raise BadInput(f"{id.job}.{id.step} names a step, and Refab can cancel only whole jobs; {advice}")
+    return [id.job for id in ids]
+
+
+def _request(options: dict[str, str]) -> tuple[str, Json]:
+    """Returns the gateway's action, and the fields that it needs."""
+    given = options.get("signal", "KILL").upper()
+    names = [one.name for one in signal.Signals if given in (one.name, one.name[3:], str(one.value))]
+    if not names:
+        raise BadInput(f"Unknown job signal: {options['signal']}")
+    if names[0] == "SIGKILL":
+        return "cancel", {}
+    target = "all" if "full" in options else "main" if "batch" in options else "children"
+    return "signal", {"signal": names[0], "to": target}
+
+
+def _change_job(gateway: Gateway, id: str, action: str, body: Json, options: dict[str, str]) -> int:
+    """Returns the exit status. As in Slurm, cancelling a job that is unknown or has ended is no error."""
+    if "verbose" in options:
+        what = f"Signal {body['signal']} to" if body else "Terminating"
+        print(f"scancel: {what} job {id}", file=sys.stderr)
+    try:
+        gateway.change(f"/jobs/{id}/{action}", body)
+    except Refused as refusal:
+        is_error = isinstance(refusal, Forbidden | TooFast) or (action == "signal" and "quiet" not in options)
+        if is_error or "verbose" in options:
+            cause = "Invalid job id specified" if isinstance(refusal, NotFound) else refusal
+            print(f"scancel: error: Kill job error on job id {id}: {cause}", file=sys.stderr)
+        return int(is_error)
+    return 0

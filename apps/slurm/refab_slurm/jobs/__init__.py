@@ -1,0 +1,1 @@
+"""Finds jobs, and describes them in Slurm's terms."""
