@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
@@ -89,9 +89,10 @@ def requeue(
 
 @app.command()
 def signal(
-    words: Annotated[list[str], argument("[ID]... NAME", "Name the jobs, and last the signal, such as USR1.")],
+    words: Annotated[list[str], argument("[ID] NAME", "Give the ids of the jobs and then the signal, as in 42 USR1.")],
     to: Annotated[
-        str, option("PROCESSES", "Choose main for the job's own command, children for all other processes, or all.")
+        Literal["main", "children", "all"],
+        option("PROCESSES", "Choose main for the job's own command, children for all other processes, or all."),
     ] = "main",
     name: NameFilter = None,
     user: UserFilter = None,
