@@ -1,13 +1,14 @@
 """Which failures count as alike, how many are grouped, and how output is labelled."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from refab_common.contracts.api.accounts import User
 from refab_common.contracts.api.output_labels import OutputLabeller
 from refab_common.contracts.base import Reason
-from refab_common.contracts.requests.monitor import LastLine
+from refab_common.contracts.requests.monitor import LastLine, LastLines
 from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.errors import Unreachable
 from refab_gateway.auth.callers import Caller
@@ -91,6 +92,30 @@ def test_only_the_first_failures_are_grouped_and_the_monitor_may_be_down(cluster
     monkeypatch.setattr(failures, "MOST_FAILURES", 10)
     why = explained()
     assert ([group.count for group in why.failures], why.has_more_failures) == ([10], True)
+
+
+def test_it_waits_while_late_output_keeps_coming(cluster, monkeypatch):
+    clock = SimpleNamespace(now=0)
+
+    class SlowMonitor:
+        async def ask(self, query, **options):
+            if isinstance(query, ListJobs):
+                return cluster.views.page(query)
+            clock.now += 3  # Each answer has one more line, and that of the last job never comes.
+            late = [LastLine(no_line_reason="late", may_arrive=True)] * len(query.ends)
+            return LastLines(lines=[LastLine(text="oh"), *late[1:]] if late[1:] else late)
+
+    monkeypatch.setattr(failures, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(failures, "POLL_SECONDS", 0)
+    cluster.add_node("n1")
+    array = cluster.submit(runtime=1, exit_code=3, array="1-5")
+    cluster.advance(100)
+    caller = Caller(User(name="user", role="user"))
+    why = asyncio.run(with_failures(SlowMonitor(), caller, cluster.job(array), cluster.why(array)))
+    assert [(group.count, group.last_line or group.no_line_reason) for group in why.failures] == [
+        (4, "oh"),
+        (1, "late"),
+    ]
 
 
 def test_labels_do_not_depend_on_where_the_pieces_are_cut():

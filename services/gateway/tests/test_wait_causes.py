@@ -130,3 +130,8 @@ def test_the_time_before_an_update_keeps_its_own_cause(cluster, wait_of):
     cluster.advance(10)
     cluster.update(job, cpus=4)
     assert causes(wait_of(job)) == {"no-place": 10, "jobs-ahead": 20}
+
+
+def test_an_exclusive_job_waits_for_other_jobs(cluster, wait_of):
+    cluster.submit(30)
+    assert causes(wait_of(cluster.submit(1, exclusive=True))) == {"jobs-ahead": 30}

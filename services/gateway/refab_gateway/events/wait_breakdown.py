@@ -38,6 +38,9 @@ _NEEDED_BY_EVERY_JOB = ("scheduler", "inventory")
 # The cause to report for each code with which the scheduler or the accelerator service says why a job waits.
 _CAUSE_OF_CODE: dict[str, WaitCause] = {
     **dict.fromkeys(("reserved", "in-order", "making-way", "draining", "quota", "node-cap"), "jobs-ahead"),
+    "no-empty-node": "jobs-ahead",
+    "reservation-not-started": "begin-time",
+    "reservation-out-of-service": "outage",
     **dict.fromkeys(
         ("function-not-loaded", "reprogramming", "load-failed", "image-not-built", "image-building"), "load"
     ),

@@ -24,8 +24,11 @@ MOST_FAILURES = 5000
 """Only the first so many failures are grouped, which limits the work that one request causes."""
 LISTING_SECONDS = 10.0
 """No more jobs are listed after this long. Jobs with very long commands come only a few at a time."""
-LATE_OUTPUT_SECONDS = 2.0
-"""Output can reach the monitor just after its job has ended, so the gateway waits this long for it."""
+LATE_OUTPUT_SECONDS = 5.0
+"""Output can reach the monitor after its job has ended. The gateway waits until none has come for this long."""
+READING_SECONDS = 15.0
+"""The gateway stops waiting after this long even if output is still coming."""
+POLL_SECONDS = 0.2
 SHOWN_CHARACTERS = 300
 COMPARED_CHARACTERS = 200
 IDS_PER_QUERY = 1000
@@ -162,7 +165,7 @@ async def _read_last_lines(backend: Backend, failures: list[Failure]) -> None:
     unread = [(failure, failure.stream_end) for failure in failures if failure.stream_end]
     for failure, _ in unread:
         failure.line = MONITOR_DOWN
-    deadline = time.monotonic() + LATE_OUTPUT_SECONDS
+    began = last_progress = time.monotonic()
     while unread:
         for start in range(0, len(unread), MOST_LAST_LINES):
             batch = unread[start : start + MOST_LAST_LINES]
@@ -172,10 +175,14 @@ async def _read_last_lines(backend: Backend, failures: list[Failure]) -> None:
                 return
             for (failure, _), line in zip(batch, reply.lines, strict=True):
                 failure.line = line
-        if time.monotonic() > deadline:
+        late = [(failure, end) for failure, end in unread if failure.line.may_arrive]
+        now = time.monotonic()
+        if len(late) < len(unread):
+            last_progress = now
+        if not late or now - last_progress > LATE_OUTPUT_SECONDS or now - began > READING_SECONDS:
             return
-        if unread := [(failure, end) for failure, end in unread if failure.line.may_arrive]:
-            await asyncio.sleep(0.2)
+        unread = late
+        await asyncio.sleep(POLL_SECONDS)
 
 
 def words_of(line: str) -> str:

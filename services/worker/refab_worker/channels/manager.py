@@ -146,7 +146,7 @@ class ChannelManager:
         if self._staging.is_in_detached_container(runner.name, current.ticket):
             raise Refused(
                 f"job {job} runs in a Docker or Podman container, whose processes the worker did not start; "
-                "`refab exec` and `refab forward` work only with Apptainer"
+                "only Apptainer containers can be entered"
             )
         if not runner.connection.pid:
             raise Refused(f"the worker on {self._context.node} has not reconnected to job {job} since it restarted")
