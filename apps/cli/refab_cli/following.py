@@ -117,7 +117,7 @@ def follow_job(client: Client, id: str, relay: Callable[[Client, str], bool]) ->
     if not has_exited or (job.reason and job.reason.code == "signal"):
         why = client.why(id, failures=False)
         notice(f"refab: job {id} {why.state}: {why.message}" + (f"\nrefab: {why.advice}" if why.advice else ""))
-    return (_status_of_gang(client, id) if job.spec.gang else job.exit_code) or 1
+    return (_status_of_gang(client, id) if job.counts and job.spec.gang else job.exit_code) or 1
 
 
 def _status_of_gang(client: Client, id: str) -> int | None:

@@ -12,7 +12,9 @@ from refab_common.names import checked_name
 from refab_common.system.secret_variables import without_secrets
 
 # A job that submits another one must not pass on the variables that describe itself.
-_VARIABLES_NOT_INHERITED = re.compile(r"REFAB_(JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|DEVICES|LOCAL_CLUSTER|PILOT)")
+_VARIABLES_NOT_INHERITED = re.compile(
+    r"REFAB_(JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|NODE_VARIABLES|DEVICES|LOCAL_CLUSTER|PILOT|TASKS|STEP_\w+|SCRIPT_FOLDER)"
+)
 
 
 def working_folder() -> str:

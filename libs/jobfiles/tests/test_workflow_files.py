@@ -151,13 +151,6 @@ def test_dag_lines_that_would_do_nothing_draw_a_warning(read):
     ]
 
 
-def test_a_nodes_own_srun_is_not_given_our_job_id(read, tmp_path):
-    task = read("#!/bin/sh\n#SBATCH -n 1\nsrun echo ours", {"srun": "#!/bin/sh\necho theirs"}).nodes[0].job
-    (tmp_path / "srun").chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"} | task.env
-    assert subprocess.check_output(task.spec.filled("7", 1, "n1").command, env=env) == b"ours\n"
-
-
 def test_an_sbatch_script_asks_for_resources(read):
     script = """#!/bin/bash
 #SBATCH -J fit --ntasks=2 -c 3   # it's six
@@ -184,10 +177,8 @@ echo
     ("script", "output"),
     [
         ("#!/bin/bash\n#SBATCH -a 2-6:2 -c 2\necho $SLURM_ARRAY_JOB_ID $SLURM_ARRAY_TASK_ID", "7 4\n"),
-        ("#SBATCH -c 2\necho $SLURM_CPUS_PER_TASK $SLURMD_NODENAME $LINENO ${REFAB_SCRIPT-gone}", "2 n1 2 gone\n"),
-        ("#!/bin/sh\n#SBATCH -n 2\nsrun --mpi=none -c 1 sh -c 'echo $SLURM_PROCID' | sort", "0\n1\n"),
-        ("#!/bin/bash\n#SBATCH -n 2\nsrun -u --cpu-bind none --time 5 -w n1 --ntasks 1 echo one", "one\n"),
-        ('#!/bin/bash -u\n#SBATCH -n 1\n[ "${BASH_SOURCE[0]}" = "$0" ] && srun echo main', "main\n"),
+        ("#SBATCH -c 2\necho $SLURMD_NODENAME $LINENO ${REFAB_SCRIPT-gone}", "n1 2 gone\n"),
+        ('#!/bin/bash -u\n#SBATCH -n 1\n[ "${BASH_SOURCE[0]}" = "$0" ] && echo main', "main\n"),
         ("#!/bin/bash -\n#SBATCH -n 1\necho ran", "ran\n"),
         ("#!/usr/bin/env python3\n#SBATCH -J j\nprint('$HOME `x` \\\\ {}')\nEND = 1", "$HOME `x` \\ {}\n"),
     ],

@@ -109,6 +109,7 @@ def _print_job(job: "Job") -> None:
         "State": job.state,
         "Reason": job.reason and job.reason.message,
         "Gang" if spec.gang else "Array": members,
+        "Nodes": f"{spec.gang}, for {spec.tasks.count} tasks" if spec.tasks and spec.spans_nodes else None,
         "After": " ".join(spec.after),
         "Begin": spec.begin and format_time(spec.begin),
         "Start by": spec.start_by and format_time(spec.start_by),
@@ -161,12 +162,16 @@ def _row(job: "Job") -> tuple[object, ...]:
     id = f"{job.id}[{job.spec.indexes}]" if job.counts and len(job.spec.indexes or "") < 12 else job.id
     name = job.name if len(job.name) <= 16 else f"{job.name[:13]}..."
     peak = format_peak(last) if last and job.peak_memory_bytes is not None else None
-    return id, name, job.state, _elapsed(last), peak, detail or (last and f"on {last.node}")
+    return id, name, job.state, _elapsed(last), peak, detail or (last and f"on {_nodes(last)}")
+
+
+def _nodes(attempt: "Attempt") -> str:
+    return ", ".join(attempt.nodes) or attempt.node
 
 
 def _attempt_row(attempt: "Attempt") -> tuple[object, ...]:
     timing = format_time(attempt.started_at), _elapsed(attempt)
-    return attempt.number, attempt.node, *timing, attempt.outcome, attempt.exit_code, format_peak(attempt)
+    return attempt.number, _nodes(attempt), *timing, attempt.outcome, attempt.exit_code, format_peak(attempt)
 
 
 def _elapsed(attempt: "Attempt | None") -> str | None:

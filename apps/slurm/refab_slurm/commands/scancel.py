@@ -87,7 +87,7 @@ def _request(options: dict[str, str]) -> tuple[str, Json]:
         raise BadInput(f"Unknown job signal: {options['signal']}")
     if names[0] == "SIGKILL":
         return "cancel", {}
-    target = "all" if "full" in options else "main" if "batch" in options else "children"
+    target = "all" if "full" in options else "main" if "batch" in options else "tasks"
     return "signal", {"signal": names[0], "to": target}
 
 

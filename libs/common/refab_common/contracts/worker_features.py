@@ -24,6 +24,7 @@ WORKER_FEATURES: dict[str, WorkerFeature] = {
     "signals": WorkerFeature("send signals to jobs", lambda spec: spec.signal),
     "change-time-limit": WorkerFeature("change the time limit of a running job"),
     "channels": WorkerFeature("run commands in a job or forward its ports"),
+    "steps": WorkerFeature("run srun", lambda spec: spec.tasks and (spec.tasks.uses_srun or spec.spans_nodes)),
 }
 """All that a worker of this release reports."""
 

@@ -29,10 +29,9 @@ _WITH_VALUE = """
     mem mem-per-cpu mem-per-gpu gres gpus-per-node gpus-per-task cpus-per-gpu ntasks-per-node export open-mode mail-type
     mail-user comment reservation signal tmp time-min deadline hint threads-per-core cores-per-socket sockets-per-node
     ntasks-per-core ntasks-per-socket ntasks-per-gpu gpu-bind gpu-freq gres-flags mem-bind cpu-freq switches wckey
-    kill-on-invalid-dep priority prefer profile network mincpus wait-all-nodes container wrap
+    kill-on-invalid-dep priority prefer profile network mincpus wait-all-nodes container wrap tres-per-task
 """.split()  # noqa: SIM905
 _KNOWN = sorted({*_SHORT.values(), *_FLAGS, *_WITH_VALUE})
-WITH_VALUE = [option for option in _KNOWN if option not in _FLAGS]
 _OLD_NAMES = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "tasks": "ntasks"}
 """Names from older versions of Slurm, each with today's name."""
 _MAY_HAVE_VALUE = ("nice", "exclusive", "no-kill", "get-user-env", "propagate")

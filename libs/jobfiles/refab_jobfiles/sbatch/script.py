@@ -4,13 +4,12 @@ The `sbatch` command uses this package without pydantic and the contracts, which
 is a plain dictionary here, and the caller or the gateway validates it.
 """
 
-import math
 import os
 import re
 import shlex
 import socket
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -18,10 +17,12 @@ from typing import Any, Literal, NamedTuple
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
 from refab_common.names import literal
+from refab_common.slurm_lists import expand_hosts
 from refab_common.text_files.source import read_source
-from refab_common.units import MIB, parse_size
 from refab_jobfiles.context import Problems, ReadContext, SourceLine, errors_at
-from refab_jobfiles.sbatch.options import WITH_VALUE, SbatchOptions
+from refab_jobfiles.sbatch.options import SbatchOptions
+from refab_jobfiles.sbatch.resources import ResourceReader
+from refab_jobfiles.sbatch.values import parse_count, parse_time_limit
 
 LONGEST_SCRIPT = 120_000
 """The script is sent in a variable, so that the job runs it as it was at submit time. That limits its size."""
@@ -33,28 +34,14 @@ _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
 _CONDITIONS = {"afterok": "ok", "afternotok": "failed", "afterany": "any"}
 _NEAREST_CONDITION = {"after": "afterany", "aftercorr": "afterok", "afterburstbuffer": "afterany"}
 """Slurm's kinds of dependency that Refab lacks, each with the closest one that it has."""
-_SRUN_OPTIONS_WITH_VALUE = "|".join(
-    ["-[AcCDeGiJmNopqrtwx]", *(f"--{option}" for option in WITH_VALUE if option != "ntasks")]
-)
-_SRUN = (
-    "srun() ( n=${SLURM_NTASKS:-1}; while :; do case $1 in -n|--ntasks) n=$2; shift;; "
-    "-n*) n=${1#-n};; --ntasks=*) n=${1#*=};; "
-    f"{_SRUN_OPTIONS_WITH_VALUE}|--mpi|--cpu-bind|--cpu_bind) shift;; "
-    "-*) ;; *) break;; esac; shift; done; "
-    'i=1; p=; while [ $i -lt $n ]; do SLURM_PROCID=$i SLURM_LOCALID=$i "$@" & p="$p $!"; i=$((i+1)); done; '
-    'SLURM_PROCID=0 "$@"; s=$?; for i in $(echo $p); do wait $i || s=$?; done; exit $s ); '
-)
-"""A shell function that stands in for srun, because a real one would take Refab's ids for Slurm's.
-
-It is one line, so that the script's own lines keep their numbers in error messages.
-"""
 _PRELUDE = (
-    "PATH=${REFAB_SLURM_PATH:+$REFAB_SLURM_PATH:}$PATH; unset REFAB_SCRIPT REFAB_SCRIPT_FOLDER REFAB_SLURM_PATH; "
+    "PATH=${REFAB_SLURM_PATH:+$REFAB_SLURM_PATH:}$PATH; unset REFAB_SCRIPT REFAB_SLURM_PATH; "
     '[ ! . -ef "${REFAB_SANDBOX-}" ] || SLURM_SUBMIT_DIR=$PWD; '
 )
 """Shell code that runs first, but after a login shell's profile, which may replace the PATH.
 
 It puts Slurm's commands on the PATH, hides Refab's own variables, and makes a sandbox the script's submit folder.
+REFAB_SCRIPT_FOLDER stays set, because `srun` keeps its record of the job's steps in that folder.
 """
 _WRITE_SCRIPT_FILE = (
     'set -- "$REFAB_SCRIPT_FOLDER/slurm_script" "$@"; '
@@ -85,41 +72,16 @@ def describe_batch_job(
     return job
 
 
-def _count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text):
-        raise BadInput(f"{text!r} is not a whole number")
-    return int(text)
-
-
-def _seconds(text: str) -> int | None:
-    if text.lower() in ("unlimited", "infinite", "-1"):
-        return None
-    if not (match := re.fullmatch(r"(?:([0-9]{1,5})-)?([0-9]{1,9}(?::[0-9]{1,9}){0,2})", text)):
-        raise BadInput(f"{text!r} is not a time; write minutes, MM:SS, HH:MM:SS, D-HH, D-HH:MM or D-HH:MM:SS")
-    parts = list(map(int, match[2].split(":")))
-    units = (3600, 60, 1) if match[1] or len(parts) == 3 else (60, 1)
-    return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units, strict=False)) or None
-
-
 def _array(text: str) -> str:
     """Drops brackets and extra commas, which Slurm ignores."""
     return re.sub(r",(?=[,%]|$)", "", re.sub(r"[\[\]]", "", text))
 
 
-def _expand_hosts(hosts: str) -> Iterator[str]:
-    """Yields each host name in a list such as `rack[1-2]n[01-03,7]`."""
-    before, _, rest = hosts.partition("[")
-    ranges, is_closed, after = rest.partition("]")
-    if before == hosts:
-        yield hosts
-        return
-    if not is_closed or after.count("[") > 8:
-        raise BadInput(f"{hosts[:60]!r} is not a list of hosts; write it like n[01-03,7],m1")
-    for part in ranges.split(","):
-        first, _, last = part.partition("-")
-        if not (numbers := range(_count(first), _count(last or first) + 1)):
-            raise BadInput(f"the range {part} must count upwards")
-        yield from (f"{before}{number:0{len(first)}}{end}" for number in numbers for end in _expand_hosts(after))
+def _warning_signal(text: str) -> str:
+    """With `B:`, Slurm signals only the batch shell, and otherwise only the tasks that `srun` has started."""
+    if not (match := re.fullmatch(r"(?:([RB]{1,2}):)?(\w+)(?:@([0-9]{1,5}))?", text.upper())):
+        raise BadInput(f"{text!r} is not a signal with a time; write it like B:USR1@60")
+    return f"{'' if 'B' in (match[1] or '') else 'tasks:'}{match[2]}@{max(1, int(match[3] or 60))}s"
 
 
 class _TaskBuilder:
@@ -144,15 +106,20 @@ class _TaskBuilder:
         fields |= {"folder": folder, "name": name if context.node is None else None, "templated": True}
         self._set("array", "array", _array)
         fields["array"] = context.array or fields.get("array") or None
-        self._set("time_limit", "time", _seconds)
+        self._set("time_limit", "time", parse_time_limit)
         self._set("after", "dependency", self._conditions)
         self._set("hold", "hold", lambda _: True)
         self._set("rerun", "requeue", lambda _: True)
         self._set("rerun", "no-requeue", lambda _: False)
-        self._set("priority", "nice", lambda text: _count(text[1:]) if text[:1] == "-" else -_count(text or "100"))
+        self._set(
+            "priority", "nice", lambda text: parse_count(text[1:]) if text[:1] == "-" else -parse_count(text or "100")
+        )
         self._set("append", "open-mode", lambda mode: mode.lower() == "append")
-        slurm_variables = self._resources()
+        self._set("signal", "signal", _warning_signal)
         self._selectors()
+        listed_nodes = {host for one in fields["require"] if one.startswith("node=") for host in one[5:].split(",")}
+        step_variables = ResourceReader(options, fields, len(listed_nodes)).read()
+        fields["tasks"]["uses_srun"] = bool(re.search(r"^[^#\n]*\bsrun\b", text, re.MULTILINE))
         fields["stdout"] = "slurm-{submission}_{index}.out" if fields["array"] else "slurm-{job}.out"
         for field, option in (("stdin", "input"), ("stdout", "output"), ("stderr", "error")):
             self._set(field, option, partial(self._pattern, option, name=name))
@@ -163,8 +130,7 @@ class _TaskBuilder:
         fields["variables"] |= dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"), "{node}")
         if fields["array"]:
             fields["variables"] |= {"SLURM_ARRAY_JOB_ID": "{submission}", "SLURM_ARRAY_TASK_ID": "{index}"}
-        slurm_variables |= {"JOB_NAME": name, "SUBMIT_DIR": context.folder, "SUBMIT_HOST": socket.gethostname()}
-        slurm_variables |= {"JOB_NUM_NODES": 1, "NNODES": 1, "PROCID": 0, "LOCALID": 0, "NODEID": 0}
+        slurm_variables = {"JOB_NAME": name, "SUBMIT_DIR": context.folder, "SUBMIT_HOST": socket.gethostname()}
         if fields["array"]:
             with errors_at(self._places.get("array", first_line)):
                 indexes = Indexes.parse(fields["array"].partition("%")[0])
@@ -173,17 +139,13 @@ class _TaskBuilder:
             slurm_variables |= {"ARRAY_TASK_COUNT": len(indexes), "ARRAY_TASK_STEP": step[1] if step else 1}
         env, export = self._environment()
         env |= {f"SLURM_{key}": str(value) for key, value in slurm_variables.items() if value is not None}
-        return BatchJob(fields, self._places, env | {"REFAB_SCRIPT": script}, export)
+        return BatchJob(fields, self._places, env | step_variables | {"REFAB_SCRIPT": script}, export)
 
     def _command(self, first_line: SourceLine, text: str) -> tuple[list[str], str]:
         """Returns the job's command, and the script that this command finds in REFAB_SCRIPT."""
         interpreter = text.partition("\n")[0][2:].split() if text.startswith("#!") else []
         interpreter = [word for word in interpreter if word not in ("-", "--")] or ["/bin/bash"]
         is_shell = any(os.path.basename(word) in _SHELLS for word in interpreter[:3])
-        if is_shell and (uses_srun := re.search(r"^[^#\n]*\bsrun\s", text, re.MULTILINE)):
-            line = SourceLine(first_line.path, text.count("\n", 0, uses_srun.end()) + 1)
-            self._problems.warn(line, "srun starts its tasks on the job's own node, and heeds only --ntasks")
-            text = _SRUN + text
         if is_shell and "BASH_SOURCE" not in text:  # That is set only for a script that is read from a file.
             return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(first_line.path)], _PRELUDE + text
         return [
@@ -192,57 +154,6 @@ class _TaskBuilder:
             f'{_WRITE_SCRIPT_FILE}{_PRELUDE}exec {shlex.join(interpreter)} "$@"',
             str(first_line.path),
         ], text
-
-    def _resources(self) -> dict[str, object]:
-        """Sets CPUs, GPUs and memory. Of a job that asks for several nodes, one node's share is taken.
-
-        It returns the job's variables about them, without the SLURM_ before their names. None leaves one out.
-        """
-        options, fields = self._options, self._fields
-        nodes = options.get("nodes", lambda text: _count(re.split("[-,]", text)[0])) or 1
-        if nodes > 1:
-            options.warn("nodes", f"the script runs on one node, with a share of 1 in {nodes}; --gang spans several")
-        per_node, total = options.get("ntasks-per-node", _count), options.get("ntasks", _count)
-        tasks = math.ceil(total / nodes) if total else per_node or 1
-        gpus = options.get("gres", self._gres) or options.get("gpus-per-node", self._gpus)
-        gpus = gpus or math.ceil((options.get("gpus", self._gpus) or 0) / nodes)
-        gpus = gpus or tasks * (options.get("gpus-per-task", self._gpus) or 0)
-        if (tasks_per_gpu := options.get("ntasks-per-gpu", _count)) and (gpus or total):
-            gpus = gpus or math.ceil(tasks / tasks_per_gpu)
-            tasks = tasks if total else gpus * tasks_per_gpu
-        per_task = options.get("cpus-per-task", _count)
-        cpus = gpus * (options.get("cpus-per-gpu", _count) or 0) or tasks * (per_task or 1)
-        memory, per_cpu = options.get("mem", parse_size), options.get("mem-per-cpu", parse_size)
-        if memory == 0:
-            options.warn("mem", "0, for all of a node's memory, has no meaning here; give a size")
-        per_gpu = options.get("mem-per-gpu", parse_size) or 0
-        memory_bytes = memory or cpus * (per_cpu or 0) or gpus * per_gpu or None
-        fields |= {"cpus": cpus, "gpus": gpus, "memory_bytes": memory_bytes}
-        variables = {"NTASKS": tasks, "NPROCS": tasks, "NTASKS_PER_NODE": per_node, "CPUS_PER_TASK": per_task}
-        variables |= {"CPUS_ON_NODE": cpus, "JOB_CPUS_PER_NODE": cpus, "TASKS_PER_NODE": tasks}
-        variables |= {"MEM_PER_NODE": memory and memory // MIB, "MEM_PER_CPU": per_cpu and per_cpu // MIB}
-        return {**variables, "GPUS": gpus or None, "GPUS_ON_NODE": gpus or None}
-
-    def _gpus(self, text: str) -> int:
-        """Returns the count in `[MODEL:]COUNT` or in a model alone, and sets the job's GPU model."""
-        model, _, count = text.rpartition(":") if re.search(r"(^|:)[0-9]+$", text) else (text, "", "1")
-        if _count(count) and model:
-            self._fields["gpu_model"] = model
-        return int(count)
-
-    def _gres(self, text: str) -> int:
-        """Returns the number of GPUs in `--gres` (generic resources), and sets the FPGA functions that it names."""
-        gpus = 0
-        for part in filter(None, text.split(",")):
-            name, _, rest = re.sub("^gres[/:]", "", part).partition(":")
-            if name.lower() == "gpu":
-                gpus += self._gpus(rest or "1")
-            elif name.lower() == "fpga" and re.fullmatch(r"[A-Za-z]\w*(:[0-9]{1,9})?", rest):
-                function, _, count = rest.partition(":")
-                self._fields.setdefault("functions", {})[function] = int(count or 1)
-            elif name.lower() != "none":
-                self._options.warn("gres", f"{part} has no meaning here, and is ignored")
-        return gpus
 
     def _selectors(self) -> None:
         options = self._options
@@ -264,12 +175,11 @@ class _TaskBuilder:
             text = re.sub("#.*", "", read_source(path)) if os.path.exists(path) else ""
         names = []
         length = -1
-        for hosts in re.finditer(r"(?:[^\s,\[]|\[[^\]]*+\]?)++", text):
-            for name in _expand_hosts(hosts[0]):
-                length += len(name) + 1
-                if length > limit:
-                    raise BadInput(f"written out, it is over the limit of {limit} characters; use a trait")
-                names.append(name)
+        for name in expand_hosts(text):
+            length += len(name) + 1
+            if length > limit:
+                raise BadInput(f"written out, it is over the limit of {limit} characters; use a trait")
+            names.append(name)
         lines = textwrap.wrap(" ".join(names), LONGEST_HOST_LIST, break_long_words=False, break_on_hyphens=False)
         return [line.replace(" ", ",") for line in lines]
 

@@ -56,7 +56,8 @@ class MemoryArchive:
         return [ArchivedJob(number, index, final, _body(row, job_json)) for number, index, final, row in found]
 
     def totals(self, ids: Sequence[int]) -> dict[int, tuple[int, int, int]]:
-        return {one.id: (one.succeeded, one.failed, one.cancelled) for one in self.by_ids(ids)}
+        rows = filter(None, map(self._submissions.get, ids))
+        return {row["id"]: (row["succeeded"], row["failed"], row["cancelled"]) for row in rows}
 
     def earlier_attempts(self, submission: int, position: int, numbers: range) -> list[AttemptRecord]:
         """A replay lacks the attempts that had left their records before its first snapshot."""

@@ -17,6 +17,7 @@ from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.conditions.dependencies import Dependencies
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
+from refab_scheduler.domain.jobs.node_count import with_enough_nodes
 from refab_scheduler.domain.jobs.rescue import Rescues
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.jobs.workflows import ReservedIds, WorkflowJobs
@@ -58,13 +59,14 @@ class JobCommands:
             self._dependencies.start_times.check(request.spec.start_by)
             if request.id:
                 self._reserved_ids.check(request.id, request.owner)
-            shape = Shape.of(request.spec, request.owner, request.namespace)
-            indexes = Indexes.parse(request.spec.indexes or "0")
             self._nodes.refresh()
-            warnings = self._plugins.admit(PluginSubmission(request.spec, shape, len(indexes)))
-            submission = self._store.accept(request, shape, indexes)
+            spec = with_enough_nodes(request.spec, (node_info.node for node_info in self._nodes.node_infos))
+            shape = Shape.of(spec, request.owner, request.namespace)
+            indexes = Indexes.parse(spec.indexes or "0")
+            warnings = self._plugins.admit(PluginSubmission(spec, shape, len(indexes)))
+            submission = self._store.accept(request, spec, shape, indexes)
             accepted = self._keys.add(
-                request, IdempotencyRecord(submission.id, submission.size, self._core.now, warnings)
+                request, IdempotencyRecord(submission.id, submission.visible_size, self._core.now, warnings)
             )
             self._reserved_ids.reservations.drop(str(submission.id))
             if request.spec.after or request.spec.singleton or request.spec.start_by:
@@ -119,6 +121,7 @@ class JobCommands:
         count = self._actions.apply(request.action, submission, indexes, request.user, request.stop)
         if not count:
             raise Refused(f"job {request.job} {WHY_NOT_APPLICABLE[request.action]}")
+        count = min(count, submission.visible_size)
         if request.key:
             self._keys.add(request, IdempotencyRecord(submission.id, count, self._core.now))
         return requests.Changed(id=request.job, jobs=count)

@@ -6,6 +6,7 @@ node, and `among` marks the nodes that earlier filters have left. A *blocked* jo
 freed.
 """
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby, islice
@@ -232,7 +233,8 @@ class Backfill(Plugin):
         wanted = shape.gang or 1
         now = self.cluster.now
         drafts = {row: self.cluster.draft_for(hosts[row], shape) for row in rows}
-        room = {row: draft.room(shape) for row, draft in drafts.items()}
+        most = 1 if shape.one_per_node else sys.maxsize
+        room = {row: min(most, draft.room(shape)) for row, draft in drafts.items()}
         placed = ((row, one) for row in rows for one in self.cluster.placed(hosts[row]))
         expected_ends = [self._expected_end(reservation, now, *pair) for pair in placed]
         if new_ends:
@@ -248,7 +250,7 @@ class Backfill(Plugin):
                 draft = drafts[expected.row]
                 draft.remove(expected.placed.allocation)
                 total -= room[expected.row]
-                room[expected.row] = draft.room(shape)
+                room[expected.row] = min(most, draft.room(shape))
                 total += room[expected.row]
         if total < wanted:
             return

@@ -204,7 +204,7 @@ class Preemption(EvictingPlugin):
             node_plan.commit(victims)
             chosen += victims
             hosts.append(node_plan.host)
-            plans[node_plan] = node_plan.victims()
+            plans[node_plan] = None if cycle.shape.one_per_node else node_plan.victims()
         return chosen, hosts
 
 

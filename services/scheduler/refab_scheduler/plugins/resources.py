@@ -110,7 +110,7 @@ class LargeEnough(Plugin):
     def _capacity(self, shape: Shape) -> Column:
         cluster = self.cluster
         room = np.minimum(cluster.millicpus // millis(shape.cpus), cluster.memory // shape.memory_bytes)
-        if shape.exclusive:
+        if shape.exclusive or shape.one_per_node:
             room = np.minimum(room, 1)
         return np.minimum(room, _jobs_on_empty_gpus(cluster.gpus, shape.gpus)) if shape.gpus else room
 
@@ -122,6 +122,8 @@ class LargeEnough(Plugin):
         cluster = self.cluster
         advice = "it needs a larger node, or smaller requests"
         if members := int(self._capacity(shape)[among].sum()):
+            if shape.one_per_node:
+                return Rejection(f"needs {shape.gang} nodes, but has only {members} that it fits on", advice)
             return Rejection(f"needs room for {shape.gang} members, but the nodes hold {members}", advice)
         asked = {"cpus": shape.cpus, "memory_bytes": shape.memory_bytes, "gpus": shape.gpus}
         sizes = {"cpus": cluster.millicpus / WHOLE, "memory_bytes": cluster.memory, "gpus": cluster.gpus}

@@ -22,13 +22,13 @@ from refab_worker.domain.notices import Exit, LauncherReported
 from refab_worker.execution.journal import CurrentJob, Journal
 from refab_worker.execution.launcher_connection import INHERITED_MARKS, LauncherConnection, own_variables
 from refab_worker.execution.orphans import RUNNER_MARK, end_orphans
-from refab_worker.execution.slurm_path import slurm_path_variable
+from refab_worker.execution.slurm_path import slurm_path_variable, with_step_daemon
 from refab_worker.file_cache import FileCache
 from refab_worker.output.spool import Spool
 from refab_worker.output.usage import UsageSender
 from refab_worker.threads import in_thread
 
-PROGRAM_FIELDS = {"command", "folder", "time_limit", "terminal", "streams", "stop_signal", "warning_signal", "profile"}
+PROGRAM_FIELDS = {"folder", "time_limit", "terminal", "streams", "stop_signal", "warning_signal", "profile"}
 """The fields of a `Program` that go to the launcher as they are."""
 
 DEFAULT_OVERUSE = Overuse().model_dump()
@@ -127,9 +127,11 @@ class AllocationRunner:
     def _run_order(self, batch: Batch, allocation: Allocation) -> tuple[object, ...]:
         program = batch.program
         overuse = program.overuse.model_dump() if program.overuse else DEFAULT_OVERUSE
+        variables = program.variables | slurm_path_variable(program, self._context.folder)
         description = program.model_dump(include=PROGRAM_FIELDS) | {
+            "command": with_step_daemon(program.command, variables),
             "environment": str(self._context.files.path(program.environment)) if program.environment else None,
-            "variables": program.variables | slurm_path_variable(program, self._context.folder),
+            "variables": variables,
             "limits": {"memory_bytes": allocation.memory_bytes, "cpus": allocation.cpus, **overuse},
             "unix_user": program.unix_user,
             "allow_root": self._context.allow_root_jobs,

@@ -26,3 +26,10 @@ def slurm_path_variable(program: Program, data_folder: Path) -> dict[str, str]:
         except OSError as error:
             log.warning("cannot write Slurm's commands for batch scripts in %s: %s", parent, error)
     return {}
+
+
+def with_step_daemon(command: tuple[str, ...], variables: dict[str, str]) -> tuple[str, ...]:
+    """On several nodes, a batch script is started by the step daemon, which runs it only on the first of them."""
+    if "REFAB_TASKS" not in variables or variables["SLURM_JOB_NUM_NODES"] == "1":
+        return command
+    return f"{variables.get('REFAB_SLURM_PATH', '')}/slurmstepd", *command

@@ -77,6 +77,8 @@ class Attempt:
             if b"REFAB_SCRIPT" in variables:  # A batch script makes the folder, but cannot remove it after a SIGKILL.
                 self._script_folder = (f"/tmp/refab-script-{os.urandom(12).hex()}", user)
                 variables[b"REFAB_SCRIPT_FOLDER"] = self._script_folder[0].encode()
+                # `srun` passes its variables to tasks on other nodes, but those must keep their own values of these.
+                variables[b"REFAB_NODE_VARIABLES"] = " ".join(allocation_variables).encode()
             self._started_with = (variables, user)
             if user:
                 # The launcher itself changes user, because a fork would cost more than all the rest of a short job.
@@ -149,10 +151,12 @@ class Attempt:
             self._signal_at = min(self._signal_at, time.monotonic() + grace)
 
     def send_signal(self, name: str, target: str) -> None:
-        """`target` is `main`, `children` or `all`."""
+        """`target` is `main`, `children`, `all` or `tasks`."""
         number = signal.Signals[name]
         main = self.pid if self._status is None else None  # Once it is reaped, its pid may be another process's.
-        if target != "main":
+        if target == "tasks":
+            processes.signal_tasks(number)
+        elif target != "main":
             processes.signal_all(number, but=main if target == "children" else None)
         elif main:
             processes.signal_one(main, number)

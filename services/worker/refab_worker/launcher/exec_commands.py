@@ -19,6 +19,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
+from refab_common.system.process_tree import become_subreaper
 from refab_common.system.unix_users import UnixUser, acting_as
 from refab_worker.launcher import processes
 from refab_worker.launcher.limits import NEVER
@@ -138,7 +139,7 @@ class Supervisor:
         self._exit_code: int | None = None
         self._notice: str | None = None
         self._kill_at = NEVER
-        processes.become_subreaper()
+        become_subreaper()
         self._child_ended, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
         for number in DEFAULT_SIGNALS:  # Signals that are meant for the job reach this process too.

@@ -18,6 +18,7 @@ from contextlib import suppress
 from typing import Any
 
 from refab_common.batching import BUSY_LAUNCHER_DELAY_SECONDS, LAUNCHER_REPORT_DELAY_SECONDS
+from refab_common.system.process_tree import become_subreaper
 from refab_worker.launcher import processes, signs
 from refab_worker.launcher.attempt import Attempt
 from refab_worker.launcher.cgroup_membership import CgroupMembership
@@ -333,7 +334,7 @@ class Launcher:
 
 def main() -> None:
     """The arguments are the stop grace, the queue timeout, the jobs' file limit and a `CgroupLocation`'s fields."""
-    processes.become_subreaper()
+    become_subreaper()
     if not os.getuid():
         processes.drop_ambient_capabilities()
     # The worker raises its own limit, which jobs should not inherit: `select` fails on high descriptors.

@@ -9,17 +9,12 @@ import signal
 from contextlib import suppress
 from typing import NamedTuple
 
+from refab_common.system.process_tree import descendants, read_proc_file
 from refab_common.system.processes import read_process_stat
 
-PR_SET_CHILD_SUBREAPER, PR_CAP_AMBIENT, CLEAR_ALL = 36, 47, 4
-PROC_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+PR_CAP_AMBIENT, CLEAR_ALL = 47, 4
 MEMORY_FIELDS = (b"\nRssAnon:", b"\nRssShmem:", b"\nRssFile:", b"\nVmHWM:", b"\nVmSize:")
 FREEZE_PASSES = 20
-
-
-def become_subreaper() -> None:
-    if ctypes.CDLL(None, use_errno=True).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
 
 
 def drop_ambient_capabilities() -> None:
@@ -45,46 +40,18 @@ class Process(NamedTuple):
     """Its CPU time, including that of the children that it has waited for."""
 
 
-def _read(path: str) -> bytes:
-    """Returns nothing if the process has gone."""
-    try:
-        file = os.open(path, os.O_RDONLY)
-    except OSError:
-        return b""
-    data = b""
-    with suppress(OSError):
-        while more := os.read(file, 1 << 14):
-            data += more
-    os.close(file)
-    return data
-
-
-def _children(pid: int) -> list[int]:
-    try:
-        threads = os.listdir(f"/proc/{pid}/task")
-    except OSError:
-        return []
-    return [int(child) for thread in threads for child in _read(f"/proc/{pid}/task/{thread}/children").split()]
-
-
-def _children_by_parent() -> dict[int, list[int]]:
-    children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        if stat := read_process_stat(int(name)):
-            children.setdefault(stat.parent, []).append(int(name))
-    return children
-
-
-def descendants() -> list[int]:
-    by_parent = None if PROC_LISTS_CHILDREN else _children_by_parent()
-    found = [os.getpid()]
-    for pid in found:
-        found += _children(pid) if by_parent is None else by_parent.get(pid, [])
-    return found[1:]
-
-
 def signal_all(number: int, but: int | None = None) -> None:
     _signal([pid for pid in descendants() if pid != but], number)
+
+
+def signal_tasks(number: int) -> None:
+    """Signals the tasks that `srun` has started, which a variable marks, and whatever those have started."""
+    found: list[int] = []
+    for pid in descendants():  # A parent comes before its children.
+        is_marked = b"\0REFAB_STEP_ID=" in b"\0" + read_proc_file(f"/proc/{pid}/environ")
+        if is_marked or ((stat := read_process_stat(pid)) and stat.parent in found):
+            found.append(pid)
+    _signal(found, number)
 
 
 def signal_one(pid: int, number: int) -> None:
@@ -113,10 +80,10 @@ def _number(text: bytes, label: bytes) -> int:
 
 
 def _status(pid: int) -> bytes:
-    status = _read(f"/proc/{pid}/status")
+    status = read_proc_file(f"/proc/{pid}/status")
     if b"\nVmSize:" not in status:  # Its main thread may have ended before the others.
         with suppress(OSError, IndexError):  # The list of threads is empty if the process is reaped meanwhile.
-            return _read(f"/proc/{pid}/task/{os.listdir(f'/proc/{pid}/task')[-1]}/status")
+            return read_proc_file(f"/proc/{pid}/task/{os.listdir(f'/proc/{pid}/task')[-1]}/status")
     return status
 
 
@@ -133,20 +100,20 @@ def read_descendants() -> list[Process]:
 
 def share_of_memory(process: Process) -> int:
     """The process's proportional set size (PSS) without files. A page that N forks share counts 1/N for each."""
-    rollup = _read(f"/proc/{process.pid}/smaps_rollup")
+    rollup = read_proc_file(f"/proc/{process.pid}/smaps_rollup")
     # Linux before 5.3 has no Pss_File.
     return min(process.resident, 1024 * (_number(rollup, b"\nPss:") - _number(rollup, b"\nPss_File:")))
 
 
 def disk_traffic(pid: int) -> int:
     """The bytes that a process and its ended children have brought into the file cache."""
-    counts = _read(f"/proc/{pid}/io")
+    counts = read_proc_file(f"/proc/{pid}/io")
     return _number(counts, b"\nread_bytes:") + _number(counts, b"\nwrite_bytes:")
 
 
 def is_within(pid: int, cgroup_name: bytes) -> bool:
-    return cgroup_name in _read(f"/proc/{pid}/cgroup")
+    return cgroup_name in read_proc_file(f"/proc/{pid}/cgroup")
 
 
 def own_peak() -> int:
-    return 1024 * _number(_read("/proc/self/status"), b"\nVmHWM:")
+    return 1024 * _number(read_proc_file("/proc/self/status"), b"\nVmHWM:")

@@ -6,3 +6,4 @@ from refab_common.contracts.jobs.requirements import *
 from refab_common.contracts.jobs.shape import *
 from refab_common.contracts.jobs.spec import *
 from refab_common.contracts.jobs.status import *
+from refab_common.contracts.jobs.tasks import *

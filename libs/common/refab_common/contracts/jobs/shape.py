@@ -33,6 +33,8 @@ class Shape(Constraints, Resources):
     uses_submit_side: bool = False
     tool: str | None = None
     """The selector for the nodes that can provide the job's conda environment or container."""
+    one_per_node: Annotated[bool, LEFT_OUT_IF_EMPTY] = False
+    """Whether each member of the gang must be on another node."""
     worker_features: Annotated[tuple[str, ...], LEFT_OUT_IF_EMPTY] = ()
     """What the job needs of its worker that a worker of an earlier release may lack."""
 
@@ -42,6 +44,7 @@ class Shape(Constraints, Resources):
         fields["functions"] = tuple(sorted(spec.functions.items()))
         fields["attach"] = tuple(sorted(spec.attach.items()))
         fields["estimate"] = spec.estimate and round(2 ** (round(4 * math.log2(spec.estimate)) / 4), 3)
+        fields["one_per_node"] = spec.spans_nodes
         fields["worker_features"] = features_needed_by(spec)
         if spec.is_staged or spec.local:
             fields |= {"is_staged": spec.is_staged, "uses_submit_side": spec.uses_submit_side, "tool": spec.tool}

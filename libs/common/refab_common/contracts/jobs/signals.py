@@ -8,8 +8,11 @@ from pydantic import BeforeValidator
 from refab_common.errors import BadInput
 from refab_common.units import parse_duration
 
-SignalTarget = Literal["main", "children", "all"]
-"""Which processes get a signal: the one that the job's command started, all the others, or all of them."""
+SignalTarget = Literal["main", "children", "all", "tasks"]
+"""Which processes get a signal: the one that the job's command started, all the others, or all of them.
+
+`tasks` means those that `srun` has started, which is where Slurm sends a signal by default.
+"""
 
 DEFAULT_WARNING_SECONDS = 60.0
 

@@ -13,6 +13,7 @@ from refab_common.contracts.jobs.ids import job_id, parse_job_id
 from refab_common.contracts.jobs.requirements import Constraints, Resources
 from refab_common.contracts.jobs.signals import WarningSignal, normalized_warning
 from refab_common.contracts.jobs.start_conditions import StartConditions, arrays_awaited_by_index
+from refab_common.contracts.jobs.tasks import Tasks
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import (
     Streams,
@@ -157,6 +158,7 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
     """These are set on top of the job's environment. They appear in events, so they are not for secrets."""
     templated: bool = not_an_option("The readers of HTCondor and Slurm files set it.", default=False)
     """The command's words and the values of `variables` have placeholders, as `stdout` has."""
+    tasks: Annotated[Tasks | None, LEFT_OUT_IF_NONE] = not_an_option("The reader of Slurm files sets it.", default=None)
     image_path: Annotated[PathText | None, Sensitive.WORDS] = not_an_option(
         "The gateway fills it in from the option `image`.", default=None
     )
@@ -183,6 +185,20 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
     def indexes(self) -> str | None:
         """The indexes of an array's jobs, or the ranks of a gang's members. None for a single job."""
         return f"0-{self.gang - 1}" if self.gang else self.array and self.array.partition("%")[0]
+
+    @property
+    def spans_nodes(self) -> bool:
+        """Whether it is a batch script on several nodes, which is a gang that users see as one job."""
+        return self.tasks is not None and self.tasks.nodes > 1
+
+    @property
+    def why_only_one_node(self) -> str | None:
+        """What keeps a batch script from having several nodes, if anything does."""
+        if self.array:
+            return "cannot be an array; submit one job for each index"
+        if self.has_sandbox or self.outputs or self.container or self.local:
+            return "needs a folder that they share, and cannot be local or have a sandbox, outputs or a container"
+        return None
 
     @property
     def throttle(self) -> int | None:
@@ -248,6 +264,10 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
         if not self.command[0]:
             raise BadInput("the command's first word, the program, is empty")
         check_count("kinds of function and attachment", len(self.functions) + len(self.attach), MOST_KINDS, "use fewer")
+        if self.spans_nodes and self.why_only_one_node:
+            raise BadInput(f"a job on several nodes {self.why_only_one_node}")
+        if self.tasks and self.spans_nodes and self.gang != self.tasks.nodes:
+            raise BadInput(f"the script asks for {self.tasks.nodes} nodes, and runs once; leave out --gang")
         if self.gang and self.array:
             raise BadInput("a gang's members are numbered by rank, so it cannot be an array too")
         if self.after and not self.array and arrays_awaited_by_index(self.after):
@@ -317,7 +337,7 @@ class Program(Model):
             terminal=spec.terminal,
             variables=filled.variables | variables,
             staged=spec.for_worker(job) if spec.is_staged else None,
-            streams=Streams.of(spec),
+            streams=None if spec.spans_nodes and "." in job else Streams.of(spec),  # Only the script has streams.
             overuse=unusual_overuse(spec),
             **others,
         )

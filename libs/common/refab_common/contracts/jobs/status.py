@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from itertools import takewhile
-from typing import Literal, Self, get_args
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import model_validator
 
-from refab_common.contracts.base import Digest, Model, Reason, Time
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, Digest, Model, Reason, Time
 from refab_common.contracts.jobs.spec import JobSpec
 from refab_common.contracts.usage import Usage
 from refab_common.errors import BadInput
@@ -83,6 +83,8 @@ class Attempt(Model):
     outputs: Digest | None = None
     checkpoint: Digest | None = None
     """This and `outputs` are digests of *listings*, which are stored files that each name a tree of other files."""
+    nodes: Annotated[tuple[str, ...], LEFT_OUT_IF_EMPTY] = ()
+    """For a job on several nodes, all of them. `node` is the first, and the peak is the highest on any of them."""
 
 
 class Job(Model):

@@ -116,7 +116,12 @@ class Dispatcher:
         self._rebalance(queue)
 
     def _start_gangs(self, queue: Queue, size: int, ready: list[LiveAllocation]) -> None:
-        if len(queue.idle) % size or len(queue.idle) > queue.waiting or not all(map(self._is_usable, ready)):
+        gangs = [ready[start : start + size] for start in range(0, len(ready) - size + 1, size)]
+        # If two gangs have each lost allocations, what is left of them may add up to one with two on a node.
+        node_counts = (len({allocation.resources.node for allocation in gang}) for gang in gangs)
+        shares_a_node = queue.shape.one_per_node and min(node_counts, default=size) < size
+        is_incomplete = len(queue.idle) % size or len(queue.idle) > queue.waiting or shares_a_node
+        if is_incomplete or not all(map(self._is_usable, ready)):
             # A gang has lost an allocation or been cancelled. All are given back, to be requested together again.
             for allocation in list(queue.idle.values()):
                 if allocation.record.state == "open":
@@ -124,8 +129,8 @@ class Dispatcher:
                 else:
                     self._allocations.retire(allocation)
             return
-        for start in range(0, len(ready) - size + 1, size):
-            allocations = sorted(ready[start : start + size], key=lambda one: one.resources.node)
+        for gang in gangs:
+            allocations = sorted(gang, key=lambda one: one.resources.node)
             nodes = (self._nodes[allocation.resources.node].node for allocation in allocations)
             peers = ",".join(node.address or node.name for node in nodes)
             submission, members = self._store.take(queue, size)

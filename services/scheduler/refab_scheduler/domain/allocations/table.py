@@ -12,6 +12,7 @@ from refab_common.contracts.worker_features import WORKER_FEATURES, check_featur
 from refab_common.core import Core, Records
 from refab_common.errors import Refused
 from refab_scheduler.domain.allocations.early import EarlyAssignment, allows_fast_start
+from refab_scheduler.domain.allocations.task_variables import task_variables
 from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations
 from refab_scheduler.domain.cluster.node_cache import NodeCache
 from refab_scheduler.domain.framework import Plugins
@@ -241,9 +242,10 @@ class AllocationTable:
             self._change_jobs(allocation, joining=jobs)
             allocation.record.served += len(jobs)
             allocation.last_submission = submission.id
-            program = submission.program(variables, jobs[0], resources.node)
+            of_tasks = task_variables(submission.spec, jobs[0].index, resources, self.nodes[resources.node].node)
+            program = submission.program(variables | of_tasks, jobs[0], resources.node)
             batches.append(events.Batch(program=program, runs=tuple(job.assignment for job in jobs)))
-            size += sum(len(name) + len(value) for name, value in submission.spec.variables.items())
+            size += sum(len(name) + len(value) for name, value in (submission.spec.variables | of_tasks).items())
             size += sum(map(len, submission.spec.command)) + len(submission.spec.folder)
             if size > MAX_COMMAND_BYTES // 8 or jobs is groups[-1][1]:
                 to: dict[str, Any] = {"node": resources.node, "worker": resources.worker, "boot": boot}

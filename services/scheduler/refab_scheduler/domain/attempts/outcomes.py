@@ -214,11 +214,13 @@ class AttemptOutcomes:
         members = sorted(self._store.records_of[job.submission].values(), key=lambda member: member.index)
         if any(member.allocation_id for member in members):
             if attempt.reason:
-                self._evict_jobs([job], Reason(code=GANG_BROKEN, message=f"member {job.id}: {attempt.reason.message}"))
+                self._evict_jobs([job], Reason(code=GANG_BROKEN, message=_of_member(job, attempt.reason, spec)))
             return
         culprit = min(members, key=lambda member: _blame_order(member.attempts[-1]))
         failure = culprit.attempts[-1].reason
-        reason = failure and Reason(code=failure.code, message=f"member {culprit.id}: {failure.message}")
+        reason = failure and Reason(code=failure.code, message=_of_member(culprit, failure, spec))
+        if spec.spans_nodes:
+            _summarise_nodes([member.attempts[-1] for member in members], culprit.attempts[-1])
         self._decide(members, culprit.attempts[-1], reason, spec)
 
     def _decide(self, jobs: list[JobRecord], attempt: AttemptRecord, reason: Reason | None, spec: JobSpec) -> None:
@@ -267,6 +269,26 @@ def _describe_overrun(peak: int | None, limit: int | None, node: str) -> str:
 def _missed_extension(attempt: AttemptRecord, limit: float | None) -> bool:
     """Whether an attempt whose limit was changed has ended well before that limit."""
     return attempt.outcome == "time-limit" and (limit is None or attempt.seconds < limit - 1)
+
+
+def _of_member(member: JobRecord, failure: Reason, spec: JobSpec) -> str:
+    """A job on several nodes shows no members, and the failure already names the node."""
+    return failure.message if spec.spans_nodes else f"member {member.id}: {failure.message}"
+
+
+def _summarise_nodes(attempts: list[AttemptRecord], culprit: AttemptRecord) -> None:
+    """Makes the first attempt of a job on several nodes, which is the one that users see, stand for all of them."""
+    first = attempts[0]
+    first.nodes = tuple(attempt.node for attempt in attempts)
+    peaks = [attempt.peak_memory_bytes for attempt in attempts if attempt.peak_memory_bytes is not None]
+    first.peak_memory_bytes = max(peaks, default=None)
+    if first.usage:
+        cpu_seconds = sum(attempt.usage.cpu_seconds for attempt in attempts if attempt.usage)
+        first.usage = first.usage.model_copy(update={"cpu_seconds": cpu_seconds})
+    if culprit.reason:
+        first.outcome = culprit.outcome
+        first.exit_code = culprit.exit_code
+        first.reason = culprit.reason
 
 
 def _blame_order(attempt: AttemptRecord) -> tuple[int, float]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
-from refab_common.contracts.jobs import FIRST_SLURM_ID_OF_ARRAYS, Shape, Stream, parse_job_id
+from refab_common.contracts.jobs import FIRST_SLURM_ID_OF_ARRAYS, JobSpec, Shape, Stream, parse_job_id
 from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.requests.scheduler import SubmitJob
 from refab_common.core import Core, Records
@@ -182,9 +182,8 @@ class JobStore:
         if restored and (still_held := restored & submission.held):
             self._held_by_restore.put(str(submission.id), still_held)
 
-    def accept(self, request: SubmitJob, shape: Shape, indexes: Indexes) -> Submission:
+    def accept(self, request: SubmitJob, spec: JobSpec, shape: Shape, indexes: Indexes) -> Submission:
         number = int(request.id) if request.id else self.new_id()
-        spec = request.spec
         size = len(indexes)
         submission = Submission(
             number, spec, request.environment, shape.owner, shape.namespace, shape.id, self._core.now, size
@@ -362,8 +361,11 @@ class JobStore:
         del self.records_of[job.submission][job.index]
 
     def _count_ended(self, submission: Submission, state: JobState, change: int) -> None:
-        for counts in (submission, self.counters_to_change()):
-            setattr(counts, state, getattr(counts, state) + change)
+        before = getattr(submission, state)
+        setattr(submission, state, before + change)
+        if submission.spec.spans_nodes:  # All of its members count as one job.
+            change = bool(before + change) - bool(before)
+        setattr(self.counters_to_change(), state, getattr(self.counters, state) + change)
         if submission.unfinished:
             self.save(submission)
             return
@@ -373,8 +375,10 @@ class JobStore:
         self._archive_submission(submission, self._core.now)
 
     def _archive_submission(self, submission: Submission, ended_at: float) -> None:
-        columns = ("id", "owner", "namespace", "name", "submitted_at", "succeeded", "failed", "cancelled")
-        row = {column: getattr(submission, column) for column in (*columns, "first_slurm_id")}
+        columns = ("id", "owner", "namespace", "name", "submitted_at", "first_slurm_id")
+        row = {column: getattr(submission, column) for column in columns}
+        for state in ("succeeded", "failed", "cancelled"):
+            row[state] = min(getattr(submission, state), submission.visible_size)
         self._core.archive("submissions", **row, ended_at=ended_at, body=submission)
 
     # Rescues

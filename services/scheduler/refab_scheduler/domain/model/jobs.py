@@ -228,7 +228,14 @@ class Submission:
         return max(self.submitted_at, self.spec.begin or 0)
 
     def job_id(self, index: int) -> str:
-        return job_id(self.id, index if self.spec.indexes else None)
+        """On several nodes, the member that runs the script has the id of the whole job."""
+        has_index = self.spec.indexes and (index or not self.spec.spans_nodes)
+        return job_id(self.id, index if has_index else None)
+
+    @property
+    def visible_size(self) -> int:
+        """How many jobs users see, for whom a job on several nodes is one."""
+        return 1 if self.spec.spans_nodes else self.size
 
 
 @dataclass(slots=True)
@@ -250,6 +257,8 @@ class AttemptRecord:
     checkpoint: str | None = None
     usage: Usage | None = None
     requested_memory_bytes: int | None = None
+    nodes: Annotated[tuple[str, ...], LEFT_OUT_IF_EMPTY] = ()
+    """For the first member of a job on several nodes, all of those nodes."""
 
     @classmethod
     def from_exit(cls, event: JobExited, started_at: float | None) -> Self:

@@ -37,9 +37,9 @@ class Blocker(NamedTuple):
 
 
 @lru_cache(4)
-def _unlimited_room(nodes: int, without: tuple[int, ...]) -> tuple[Column, Mask]:
-    """What the first filter starts from: unlimited room on every node but those in the rows `without`."""
-    room = np.full(nodes, UNLIMITED)
+def _initial_room(nodes: int, without: tuple[int, ...], most: int) -> tuple[Column, Mask]:
+    """What the first filter starts from: room for `most` on every node but those in the rows `without`."""
+    room = np.full(nodes, most)
     room[list(without)] = 0
     among = room > 0
     among.flags.writeable = room.flags.writeable = False
@@ -72,7 +72,8 @@ class CycleRunner:
         `filters` replaces those of the policy.
         """
         self._allocations.nodes.refresh()
-        room, among = _unlimited_room(len(self._allocations.nodes.hosts), tuple(without))
+        most = 1 if cycle.shape.one_per_node else UNLIMITED
+        room, among = _initial_room(len(self._allocations.nodes.hosts), tuple(without), most)
         needed = cycle.wanted if cycle.shape.gang else 1
         cycle.room = room
         cycle.suitable = cycle.loadable = None
@@ -130,6 +131,8 @@ class CycleRunner:
                         raise veto
                     break
                 proposed.append(allocation)
+                if cycle.shape.one_per_node:
+                    turned_down.append(host.row)
                 cycle.wanted -= 1
         return None
 

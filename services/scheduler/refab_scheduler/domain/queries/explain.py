@@ -138,7 +138,10 @@ class Explainer:
         if fitting := cycle.fitting:
             message = f"there is room for {fitting} of its {shape.gang} members ({blocker.entry.code})"
             said = None if blocker.entry.code.endswith("-busy") else rejection.message
-            change = Change(f"--gang {fitting}", {"gang": fitting})
+            change: Change | None = Change(f"--gang {fitting}", {"gang": fitting})
+            if shape.one_per_node:
+                message = f"there is room on {fitting} of the {shape.gang} nodes that it needs ({blocker.entry.code})"
+                change = None
             rejection = replace(rejection, message=f"{message}: {said}" if said else message, change=change)
         return Verdict(replace(rejection, code=rejection.code or blocker.entry.code), ruled_out, cycle)
 

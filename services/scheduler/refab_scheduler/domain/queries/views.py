@@ -35,6 +35,8 @@ STATES: tuple[State, ...] = get_args(State)
 """The three unfinished states come first, and then the three final ones."""
 ARRAY_STATES: tuple[State, ...] = ("running", "pending", "held", "failed", "cancelled", "succeeded")
 """An array is in the first of these states that any of its jobs is in."""
+AWAITING_NODES = Reason(code="gang-ending", message="its script has ended, and its other nodes are finishing")
+BY_INDEX = attrgetter("index")
 
 Result = TypeVar("Result")
 ArchiveRead = Callable[["ArchiveViews"], Result]
@@ -56,7 +58,7 @@ class ArchiveViews:
         return _job(submission, index, "cancelled", submission.drop_reason(index))
 
     def job_of(self, submission: Submission, index: int | None = None) -> Job:
-        if index is None and submission.spec.indexes:
+        if index is None and submission.spec.indexes and not submission.spec.spans_nodes:
             return self._array(submission)
         index = index or 0
         if index in self._unarchived(submission, None):
@@ -114,7 +116,7 @@ class ArchiveViews:
         if not submissions:
             return
         after = position(query.after or "0")
-        folded = {submission.id for submission in submissions if query.fold and submission.spec.indexes}
+        folded = {one.id for one in submissions if one.spec.indexes and (query.fold or one.spec.spans_nodes)}
         by_id = {submission.id: submission for submission in submissions}
         archived = self._archived([key for key in by_id if key not in folded], after, query)
 
@@ -130,7 +132,7 @@ class ArchiveViews:
             if state and record:
                 yield _job(by_id[number], index, state, record.reason, record)
             else:
-                yield self._array(by_id[number]) if number in folded else self._unarchived_job(by_id[number], index)
+                yield self.job_of(by_id[number]) if number in folded else self._unarchived_job(by_id[number], index)
 
     def _archived(self, ids: list[int], after: tuple[int, int], query: ListJobs) -> list[ArchivedJob]:
         pages = [self.archive.jobs(ids, after, state, query.limit) for state in query.states or [None]]
@@ -175,7 +177,14 @@ class ArchiveViews:
         running = sum(job.state == "running" for job in self._records(submission).values())
         held = len(submission.held)
         ended = (submission.succeeded, submission.failed, submission.cancelled)
-        return dict(zip(STATES, (submission.unfinished - running - held, running, held, *ended), strict=True))
+        counts = dict(zip(STATES, (submission.unfinished - running - held, running, held, *ended), strict=True))
+        if submission.spec.spans_nodes:
+            # It is one job, which runs from the start of its script until its last node has finished.
+            if first := self._records(submission).get(0):
+                counts["running"] = first.state in ("running", "awaiting-gang")
+                counts["pending"] = not (counts["running"] or held)
+            return dict.fromkeys(STATES, 0) | {next(state for state in ARRAY_STATES if counts[state]): 1}
+        return counts
 
 
 @dataclass(eq=False, repr=False)
@@ -203,7 +212,11 @@ class JobViews(ArchiveViews):
         if job and job.state == "running":
             resources = self._allocations.of(job).resources
             running = AttemptRecord(resources.node, job.started_at, requested_memory_bytes=resources.memory_bytes)
+            if index == 0 and submission.spec.spans_nodes:
+                running.nodes = tuple(map(self._node_of, sorted(self._records(submission).values(), key=BY_INDEX)))
             return _job(submission, index, "running", self.reasons.on_worker(job), job, running)
+        if job and job.state == "awaiting-gang" and submission.spec.spans_nodes:
+            return _job(submission, index, "running", AWAITING_NODES, job)
         if job and job.is_active:
             reason = self.reasons.on_worker(job) if job.state == "assigned" else AWAITING_GANG
             return _job(submission, index, "pending", reason, job)
@@ -215,6 +228,9 @@ class JobViews(ArchiveViews):
             reason = (job and job.reason) or self._store.hold_reason(submission, index)
             return _job(submission, index, "held", reason, job)
         return super()._unarchived_job(submission, index)
+
+    def _node_of(self, member: JobRecord) -> str:
+        return self._allocations.of(member).resources.node if member.allocation_id else member.attempts[-1].node
 
     def find(self, text: str) -> tuple[Submission, int | None]:
         submission, index = self._store.find(text)

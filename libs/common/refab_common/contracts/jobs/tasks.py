@@ -1,0 +1,42 @@
+"""Describes the tasks of a Slurm batch script, which `srun` starts on the job's nodes."""
+
+from math import ceil
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from refab_common.contracts.base import UserModel
+
+MOST_NODES = 1024
+Count = Annotated[int, Field(ge=1, le=10**9)]
+
+
+class Tasks(UserModel):
+    """How many tasks a batch script has, and on how many nodes. The job's resources are those of each node.
+
+    A job on several nodes is a gang with one member on each. The first member runs the script, and has the job's id.
+    """
+
+    count: Count = 1
+    nodes: int = Field(default=1, ge=1, le=MOST_NODES)
+    most_nodes: int = Field(default=1, ge=1, le=MOST_NODES)
+    """If the nodes are too small for their share of the tasks, the scheduler may raise `nodes` up to this."""
+    per_node: Count | None = None
+    """This and the next three are the script's options of those names, if it has them."""
+    cpus_per_task: Count | None = None
+    gpus_per_task: Count | None = None
+    tasks_per_gpu: Count | None = None
+    gpus_are_per_node: bool = True
+    """Whether each node needs all of the job's `gpus`, however few tasks it has."""
+    memory_per: Literal["node", "cpu", "gpu"] = "node"
+    uses_srun: bool = False
+    """Whether the script names `srun`, which a worker of the first release lacks."""
+
+    @property
+    def largest_share(self) -> int:
+        """The most tasks that any node has."""
+        return ceil(self.count / self.nodes)
+
+    def share_of(self, position: int) -> int:
+        """The number of tasks on the node at this position. As in Slurm, five tasks on three nodes are 2, 2 and 1."""
+        return self.count // self.nodes + (position < self.count % self.nodes)

@@ -1,0 +1,58 @@
+"""Derives the SLURM_ variables about nodes, tasks and resources from a batch script's job and its allocation."""
+
+import json
+from math import ceil
+
+from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.resources import Allocation, Node
+from refab_common.slurm_lists import format_node_counts
+from refab_common.units import MIB
+
+
+def task_variables(spec: JobSpec, index: int, allocation: Allocation, node: Node) -> dict[str, str]:
+    """Returns the variables for the job with this index, which on several nodes is the position of its node.
+
+    On several nodes, the step daemon then adds the variables that describe all of them, such as SLURM_JOB_NODELIST.
+    """
+    if not (tasks := spec.tasks):
+        return {}
+    position = index if spec.spans_nodes else 0
+    cpus = ceil(allocation.cpus)
+    gpus = len(allocation.gpus)
+    allocated = {part.gpu for part in allocation.gpus}
+    # An override such as `--cpus 1` changes the job's resources, and each task gets its share of those.
+    cpus_per_task = tasks.cpus_per_task and max(1, int(spec.cpus // tasks.largest_share))
+    gpus_per_task = tasks.gpus_per_task and min(tasks.gpus_per_task, gpus)
+    memory_units = {"node": 1, "cpu": ceil(spec.cpus), "gpu": max(1, gpus)}[tasks.memory_per]
+    variables = {
+        "JOB_NUM_NODES": tasks.nodes,
+        "NNODES": tasks.nodes,
+        "NTASKS": tasks.count,
+        "NPROCS": tasks.count,
+        "NTASKS_PER_NODE": tasks.per_node,
+        "NTASKS_PER_GPU": tasks.tasks_per_gpu,
+        "TASKS_PER_NODE": format_node_counts(map(tasks.share_of, range(tasks.nodes))),
+        "CPUS_PER_TASK": cpus_per_task,
+        "CPUS_ON_NODE": cpus,
+        "JOB_CPUS_PER_NODE": cpus,
+        f"MEM_PER_{tasks.memory_per.upper()}": allocation.memory_bytes // memory_units // MIB,
+        "GPUS": gpus * tasks.nodes,
+        "GPUS_ON_NODE": gpus,
+        "GPUS_PER_NODE": gpus,
+        "GPUS_PER_TASK": gpus_per_task,
+        "JOB_GPUS": ",".join(str(at) for at, gpu in enumerate(node.gpus) if gpu.name in allocated),
+    }
+    # `srun` reads this one, because scripts and tools change or remove the SLURM_ variables.
+    for_srun = {
+        "position": position,
+        "nodes": tasks.nodes,
+        "tasks": tasks.share_of(position),
+        "cpus": cpus,
+        "cpus_per_task": cpus_per_task,
+        "gpus_per_task": gpus_per_task,
+        "tasks_per_gpu": tasks.tasks_per_gpu,
+        "address": node.address or node.name,
+    }
+    result = {f"SLURM_{name}": str(value) for name, value in variables.items() if value}
+    result |= dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID", "SLURM_GTIDS"), "0")
+    return result | {"REFAB_TASKS": json.dumps(for_srun, separators=(",", ":"))}
