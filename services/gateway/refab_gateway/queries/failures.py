@@ -26,8 +26,8 @@ LISTING_SECONDS = 10.0
 """No more jobs are listed after this long. Jobs with very long commands come only a few at a time."""
 LATE_OUTPUT_SECONDS = 5.0
 """Output can reach the monitor after its job has ended. The gateway waits until none has come for this long."""
-READING_SECONDS = 15.0
-"""The gateway stops waiting after this long even if output is still coming."""
+REPLY_SECONDS = 15.0
+"""The gateway stops waiting for output this long after it began, because a client gives up after 20 s of silence."""
 POLL_SECONDS = 0.2
 SHOWN_CHARACTERS = 300
 COMPARED_CHARACTERS = 200
@@ -65,15 +65,15 @@ class Failure:
 
 async def with_failures(backend: Backend, caller: Caller, job: Job, why: Explanation) -> Explanation:
     """Adds the groups of failures to the explanation of a job, an array, a workflow or a workflow's node."""
-    deadline = time.monotonic() + LISTING_SECONDS
+    began = time.monotonic()
     failures: list[Failure] = []
     is_cut_short = False
     async for failure in _failures_of(backend, caller, job):
-        if len(failures) == MOST_FAILURES or time.monotonic() > deadline:
+        if len(failures) == MOST_FAILURES or time.monotonic() > began + LISTING_SECONDS:
             is_cut_short = True
             break
         failures.append(failure)
-    await _read_last_lines(backend, failures)
+    await _read_last_lines(backend, failures, began + REPLY_SECONDS)
     groups = await asyncio.to_thread(group_failures, failures)
     return why.model_copy(update={"failures": groups, "has_more_failures": is_cut_short})
 
@@ -161,11 +161,11 @@ def _has_one_stream(job: Job) -> bool:
     return spec.terminal is not None or (len(paths) == 2 and paths[0] == paths[1])
 
 
-async def _read_last_lines(backend: Backend, failures: list[Failure]) -> None:
+async def _read_last_lines(backend: Backend, failures: list[Failure], deadline: float) -> None:
     unread = [(failure, failure.stream_end) for failure in failures if failure.stream_end]
     for failure, _ in unread:
         failure.line = MONITOR_DOWN
-    began = last_progress = time.monotonic()
+    last_progress = time.monotonic()
     while unread:
         for start in range(0, len(unread), MOST_LAST_LINES):
             batch = unread[start : start + MOST_LAST_LINES]
@@ -179,7 +179,7 @@ async def _read_last_lines(backend: Backend, failures: list[Failure]) -> None:
         now = time.monotonic()
         if len(late) < len(unread):
             last_progress = now
-        if not late or now - last_progress > LATE_OUTPUT_SECONDS or now - began > READING_SECONDS:
+        if not late or now - last_progress > LATE_OUTPUT_SECONDS or now > deadline:
             return
         unread = late
         await asyncio.sleep(POLL_SECONDS)

@@ -77,7 +77,7 @@ class AdvanceReservations:
             return _unknown(name)
         reservation = self.records[name].reservation
         if reservation.is_over:
-            return f"{describe_end(reservation)}; name another or none, which for `refab rescue` is --reset reservation"
+            return f"{describe_end(reservation)}; name another or none, which for a rescue is --reset reservation"
         if not reservation.is_for(shape):
             return f"the reservation {name} is for other users; `refab reservations list` shows who may use it"
         return None
