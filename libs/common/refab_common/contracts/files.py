@@ -13,7 +13,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
-from refab_common.contracts.base import Digest, Model, Text, UserModel, accept_single
+from refab_common.contracts.base import LEFT_OUT_IF_NONE, Digest, Model, Text, UserModel, accept_single
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import PathPattern, literal
 from refab_common.errors import BadInput
@@ -156,6 +156,13 @@ class StagingSpec(UserModel):
 
     sandbox: bool = option(FLAG, "Run the job in a private folder on the node.", default=False)
     """Run in a private folder on the node. Inputs, `new_files`, `disk_bytes` and checkpoints imply it."""
+    folder_inode: Annotated[int | None, LEFT_OUT_IF_NONE] = not_an_option(
+        "The reader of HTCondor files sets it for IF_NEEDED.", default=None, ge=0, lt=2**64
+    )
+    """If this is set, a node on which the job's folder has this inode number runs the job there, with no sandbox.
+
+    A shared file system shows the same number on every machine, and a local folder of the same name rarely does.
+    """
     disk_bytes: int | None = option(
         SIZE, "Ask for this much room for the sandbox.", keyword="disk", default=None, gt=0, le=2**60
     )

@@ -195,9 +195,12 @@ def parse(text: str) -> Term:
 
 def evaluate(text: str, names: Mapping[str, Any] | None = None) -> Any:
     """Returns the expression's value, or None for undefined. Every attribute is undefined except those in `names`."""
-    term = parse(text)
+    return value_of(parse(text), names or {})
+
+
+def value_of(term: Term, names: Mapping[str, Any]) -> Any:
     try:
-        value = _value(term, names or {})
+        value = _value(term, names)
         return None if isinstance(value, int) and abs(value) > _LARGEST_INTEGER else value
     except (TypeError, ValueError, ArithmeticError, KeyError, RecursionError):
         return None

@@ -9,6 +9,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from refab_common.contracts.streams import literal
 from refab_common.contracts.workflows import Task
 from refab_common.errors import BadInput
 from refab_common.units import KIB, MIB, parse_size
+from refab_jobfiles.condor.exit_policy import ExitPolicy, exit_rules, parse_condition
 from refab_jobfiles.condor.expressions import evaluate
 from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray, restore_dollars
 from refab_jobfiles.condor.quoting import split_arguments, split_environment
@@ -39,6 +41,8 @@ _ALIASES = {
     "container_image": ("my.singularityimage",),
     "allowed_execute_duration": ("my.maxruntime",),
 }
+DEFAULT_RETRIES = 2
+"""HTCondor's `max_retries` for a file that has only `retry_until` or `success_exit_code`."""
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 
 
@@ -140,6 +144,7 @@ class TaskBuilder:
         self._set("hold", "hold", _boolean)
         self._set("name", "batch_name", lambda text: text.strip('"'))
         self._set("require", "requirements", self._selectors)
+        self._exit_policy()
         self._streams()
         self._software()
         self._credentials()
@@ -162,6 +167,21 @@ class TaskBuilder:
             if not is_standard(selector):
                 self._warn("requirements", f"it runs only on nodes whose labels meet {selector}")
         return selectors
+
+    def _exit_policy(self) -> None:
+        """As in HTCondor, `max_retries` and its relatives are further reasons for a job to leave the queue."""
+        remove = self._get("on_exit_remove", parse_condition)
+        until = self._get("retry_until", lambda text: parse_condition(re.sub(r"^[0-9]+$", r"ExitCode =?= \g<0>", text)))
+        success = self._get("success_exit_code", self._number("success_exit_code"))
+        reasons_to_leave = [one for one in (remove, until) if one]
+        if until or success is not None or (remove and "retries" in self._fields):
+            retries = self._fields.pop("retries", DEFAULT_RETRIES)
+            reasons_to_leave = [one.false_if_undefined() for one in reasons_to_leave]
+            reasons_to_leave.append(parse_condition(f"NumJobCompletions > {retries} || ExitCode =?= {success or 0}"))
+        hold = self._get("on_exit_hold", parse_condition)
+        release = self._get("periodic_release", partial(parse_condition, is_on_hold=True))
+        if reasons_to_leave or hold or release:
+            self._fields["exit_rules"] = exit_rules(ExitPolicy(tuple(reasons_to_leave), hold, release))
 
     def _streams(self) -> None:
         for field, key in (("stdin", "input"), ("stdout", "output"), ("stderr", "error")):
@@ -187,7 +207,7 @@ class TaskBuilder:
         self._fields["credentials"] = {name: str(self._folder / path) for name, path in files.items() if path}
 
     def _transfer(self) -> None:
-        """Sets up the sandbox and its files. With IF_NEEDED, the default, there is one only if files are named."""
+        """Sets up the sandbox and its files. A file that says nothing about transfers has none."""
         fields = self._fields
         should = self._get("should_transfer_files", str.lower)
         if should not in (None, "yes", "no", "if_needed", "true", "false"):
@@ -201,7 +221,7 @@ class TaskBuilder:
         self._set("checkpoint_files", "transfer_checkpoint_files", _split_list)
         if self._get("when_to_transfer_output", str.lower) == "on_exit_or_evict":
             fields["checkpoint_signal"] = self._get("kill_sig", str) or "TERM"
-        if not (should in ("yes", "true") or inputs or outputs is not None or remaps or self._has_checkpoints()):
+        if not (should or inputs or outputs is not None or remaps or self._has_checkpoints()):
             return
         fields["sandbox"] = True
         keeps_paths = self._get("preserve_relative_paths", _boolean)
@@ -219,6 +239,7 @@ class TaskBuilder:
         for path in inputs:
             self._expect("transfer_input_files", "input", path)
         # A remap gives an output another path. Those that match no listed output are for files that need not exist.
+        has_remaps = bool(remaps)
         targets = {}
         for path in outputs or ():
             targets[path] = remaps.pop(sandbox_path(path), "") or remaps.pop(path, sandbox_path(path))
@@ -232,6 +253,17 @@ class TaskBuilder:
             for path, target, optional in moves
         ]
         self._places["outputs"] = self._places.get("transfer_output_remaps", self._queue_line)
+        if should in ("yes", "true"):
+            return
+        if has_remaps or self._has_checkpoints():
+            if should:
+                self._warn("should_transfer_files", "the job has remaps or checkpoints, so it always gets a sandbox")
+            return
+        # A file that leaves the key out, and relies on a transfer to move its files, would not work in place.
+        is_moved = any(posixpath.normpath(path) != sandbox_path(path) for path in (*inputs, *(outputs or ())))
+        if should or not (is_moved or fields.get("container")):
+            with suppress(OSError):  # A missing folder has been noted already.
+                fields["folder_inode"] = os.stat(fields["folder"]).st_ino
 
     def _has_checkpoints(self) -> bool:
         return any(map(self._fields.get, ("checkpoint_exit_code", "checkpoint_files", "checkpoint_signal")))

@@ -76,6 +76,10 @@ class StagedAttempt:
         variables = program.variables | {name: str(directory.credentials / name) for name in spec.credentials}
         if spec.credentials:
             await self._renew_credentials()
+        if spec.folder_inode is not None and await self._as_user(self._shares_folder):
+            spec = self._run_in_place()
+            program = self.program
+            variables["_CONDOR_SCRATCH_DIR"] = str(directory.sandbox)
         if not spec.has_sandbox:
             return program.model_copy(update={"variables": variables})
         # Some inputs were stored when the job was submitted. The submit side reads the others now.
@@ -93,6 +97,25 @@ class StagedAttempt:
             "stop_signal": signal.Signals[spec.checkpoint_signal].value if spec.checkpoint_signal else None,
         }
         return program.model_copy(update=changes)
+
+    def _shares_folder(self) -> bool:
+        """Whether this node sees the folder that the job was submitted from, with all the job's inputs."""
+        folder = Path(self.spec.folder)
+        program = self.spec.program_file
+        try:
+            if program and not (folder / self.state.which.fill(program.source)).stat().st_mode & 0o111:
+                return False  # Only the copy in a sandbox is made executable.
+            inputs = [folder / self.state.which.fill(one.source) for one in self.spec.all_inputs if not one.optional]
+            return folder.stat().st_ino == self.spec.folder_inode and all(path.exists() for path in inputs)
+        except OSError:
+            return False
+
+    def _run_in_place(self) -> JobSpec:
+        """Gives up the sandbox. The state changes too, since a worker that restarts collects the files by it."""
+        self.spec = self.spec.in_place()
+        self.program = self.program.model_copy(update={"staged": self.spec})
+        self.state = self.state.model_copy(update={"program": self.program.model_dump_json()})
+        return self.spec
 
     async def _unpack(self, *listings: str | None) -> None:
         with Unpacking(self._directory.sandbox, durable=False, user=self.state.user) as unpacking:

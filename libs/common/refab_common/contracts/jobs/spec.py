@@ -7,8 +7,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
-from refab_common.contracts.base import LEFT_OUT_IF_NONE, Digest, Model, Text, UserModel
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, LEFT_OUT_IF_NONE, Digest, Model, Text, UserModel
 from refab_common.contracts.files import STDIN, Input, PathText, StagingSpec
+from refab_common.contracts.jobs.exit_rules import MOST_EXIT_RULES, ExitRule
 from refab_common.contracts.jobs.ids import job_id, parse_job_id
 from refab_common.contracts.jobs.requirements import Constraints, Resources
 from refab_common.contracts.jobs.signals import WarningSignal, normalized_warning
@@ -126,6 +127,10 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
     )
     """The main process gets the signal, unless the text begins with `children:` or `all:`."""
     retries: int = option(INTEGER, "Try a failed job again up to N times.", default=0, ge=0, le=1000)
+    exit_rules: Annotated[tuple[ExitRule, ...], LEFT_OUT_IF_EMPTY] = not_an_option(
+        "The reader of HTCondor files sets it.", default=(), max_length=MOST_EXIT_RULES
+    )
+    """If one of these matches the end of an attempt, it decides what becomes of the job, and `retries` does not."""
     priority: int = option(
         INTEGER, "Set the job's priority. A higher number goes first.", default=0, ge=-(10**9), le=10**9
     )
@@ -210,6 +215,12 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
         if len(self.array or "") <= LONGEST_COPIED_ARRAY:
             return self
         return self.model_copy(update={"array": str(parse_job_id(job)[1])})
+
+    def in_place(self) -> Self:
+        """Returns the spec for a node that shares the job's folder, where no file has to be copied."""
+        outputs = tuple(one.model_copy(update={"target": one.source}) for one in self.outputs)
+        without_sandbox = {"sandbox": False, "inputs": (), "disk_bytes": None, "new_files": "none"}
+        return self.model_copy(update={**without_sandbox, "outputs": outputs})
 
     def with_slurm_id(self, slurm_id: int) -> Self:
         """Returns the spec with `{slurm_id}` filled in for one job."""

@@ -13,6 +13,7 @@ from refab_common.core import Core
 from refab_common.job_size import shortened
 from refab_common.units import format_duration, format_size, plural
 from refab_scheduler.domain.allocations.table import AllocationTable, address
+from refab_scheduler.domain.attempts.exit_rules import apply_rule, rule_for
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.attempt_history import add_attempt
 from refab_scheduler.domain.jobs.store import JobStore
@@ -231,6 +232,10 @@ class AttemptOutcomes:
             then = f"its next attempt asks for {format_size(more_memory)}" if more_memory else "no node has more"
             reason = Reason(code=reason.code, message=f"{reason.message}; {then}")
         for job in jobs:
+            if rule := rule_for(job, attempt, spec):
+                exited = Reason(code="exit-code", message=f"exited with 0 on {attempt.node}")
+                apply_rule(self._core, self._store, job, rule, reason or exited)
+                continue
             if reason is None:
                 self._store.finish(job, "succeeded")
                 continue

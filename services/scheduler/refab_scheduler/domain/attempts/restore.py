@@ -12,6 +12,7 @@ from refab_common.core import Core, Records
 from refab_common.indexes import Indexes
 from refab_common.job_size import shortened
 from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.attempts.exit_rules import rule_for
 from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes, failure_reason
 from refab_scheduler.domain.jobs.attempt_history import add_attempt
 from refab_scheduler.domain.jobs.store import RESTORED, JobStore
@@ -205,7 +206,7 @@ class BackupRecovery:
         spec = self._store.submission_of(job).spec_of(job.index)
         attempt = job.attempts[-1] = AttemptRecord.from_exit(event, job.attempts[-1].started_at)
         attempt.reason = shortened(failure_reason(attempt, event.detail, spec.time_limit))
-        if job.state == "awaiting-gang":
+        if job.state == "awaiting-gang" or rule_for(job, attempt, spec):
             return
         if attempt.reason is None:
             members = list(self._store.records_of[job.submission].values()) if spec.gang else [job]

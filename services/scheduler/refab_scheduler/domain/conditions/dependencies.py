@@ -153,6 +153,8 @@ class Dependencies:
 
     def _enqueue_if_ready(self, submission: Submission) -> None:
         ready = Indexes() if submission.awaited else ready_indexes(submission)
+        if ready and submission.delayed_retries:
+            ready -= self.start_times.awaiting_retry(submission)
         if ready and self.start_times.why_too_early(submission):
             self.start_times.wake_at_begin(submission)
             ready = Indexes()
@@ -176,7 +178,7 @@ class Dependencies:
             return why_deferred(submission)
         if index is None:
             index = next(iter(ready_indexes(submission) or submission.deferred))
-        too_early = self.start_times.why_too_early(submission)
+        too_early = self.start_times.why_too_early(submission) or self.start_times.why_retry_waits(submission, index)
         return too_early or why_index_waits(submission, index) or self._singletons.why_blocked(submission)
 
 

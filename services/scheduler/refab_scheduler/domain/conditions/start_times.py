@@ -37,6 +37,23 @@ class StartTimes:
     def wake_at_begin(self, submission: Submission) -> None:
         self._set(self._begin_timers, submission, submission.spec.begin)
 
+    def awaiting_retry(self, submission: Submission) -> Indexes:
+        """Returns the jobs whose delayed retry is not due yet, and sets a timer for the first of them."""
+        later = [(at, indexes) for at, indexes in submission.delayed_retries or () if at > self._core.now]
+        if len(later) != len(submission.delayed_retries or ()):
+            submission.delayed_retries = later or None
+            self._store.save(submission)
+        if later:
+            self._set(self._begin_timers, submission, later[0][0])
+        return Indexes.of(part for _, indexes in later for part in indexes.ranges)
+
+    def why_retry_waits(self, submission: Submission, index: int) -> Reason | None:
+        for at, indexes in submission.delayed_retries or ():
+            if index in indexes and at > self._core.now:
+                left = format_duration(at - self._core.now)
+                return Reason(code="begin-time", message=f"its periodic_release lets it run again in {left}")
+        return None
+
     def _set(self, timers: Timers, submission: Submission, at: float | None) -> None:
         timers.set(str(submission.id), at)
         if len(timers) > 2 * len(self._store.submissions):  # Most of them belong to submissions that have ended.

@@ -123,6 +123,8 @@ class Submission:
     """The conditions such as `each:42`, by the array's id. They are not in `awaited`."""
     drop_reasons: Annotated[list[tuple[Reason, Indexes]] | None, LEFT_OUT_IF_NONE] = None
     """The jobs in `dropped` that have another reason than `cancel_reason`."""
+    delayed_retries: Annotated[list[tuple[float, Indexes]] | None, LEFT_OUT_IF_NONE] = None
+    """The deferred jobs that an exit rule lets run again at a later time, with the earliest time first."""
 
     def changes_of(self, index: int) -> SpecChanges:
         return next((one.changes for one in self.updated if index in one.indexes), NO_CHANGES)

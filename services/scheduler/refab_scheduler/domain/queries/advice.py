@@ -32,6 +32,7 @@ ADVICE = {
     "and `refab release {id}` runs it or `refab cancel {id}` drops it",
     "set-aside": "`refab events set-aside` shows the event; `refab release {id}` runs the job again",
     "exit-code": "`{errors}` shows its errors",
+    "exit-rule": "`{errors}` shows its errors, and `refab release {id}` runs it again",
     "signal": "`{errors}` shows its errors",
     "time-limit": "`refab rescue {rescued} --time {more_time}` runs it again with twice the time",
     "memory-limit": "`refab usage {id}` suggests a request; if the job is held, `refab release {id}` runs it with more",
