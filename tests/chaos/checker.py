@@ -40,13 +40,18 @@ def _silent_nodes(record):
     return {data["node"]["name"] for _, data in _events(record, "node-changed") if data["node"]["state"] != "ready"}
 
 
+def _booked_nodes(record):
+    reservations = (data["reservation"] for _, data in _events(record, "reservation-added", "reservation-changed"))
+    return {device["node"] for reservation in reservations for device in reservation["devices"]}
+
+
 def none_is_lost(record):
     known = Counter(job["name"] for job in record["jobs"].values())
     for name, plan in record["plans"].items():
         if known[name] < plan["jobs"]:
             yield f"{name} has {known[name]} of its {plan['jobs']} jobs"
     for id, job in record["jobs"].items():
-        was_lost = [attempt["outcome"] for attempt in job["attempts"]] == ["lost"]
+        was_lost = [attempt["outcome"] for attempt in job["attempts"]] in (["lost"], ["evicted"])
         awaits_its_owner = job["state"] == "held" and was_lost and not record["plans"][job["name"]]["rerun"]
         if job["state"] not in ENDED and not awaits_its_owner:
             yield f"job {id} is {job['state']}: {job['reason']}"
@@ -72,6 +77,7 @@ def none_runs_again(record):
             if attempt["exit_code"] == 0 and attempt is not job["attempts"][-1]:
                 yield f"{what} succeeded, and another followed"
             has_cause = node in silent or _was_injected(record, node, "kill-launchers", "power-loss", "disk-full")
+            has_cause |= attempt["outcome"] == "evicted" and node in _booked_nodes(record)
             if attempt["outcome"] != "exited" and not has_cause:
                 yield f"{what} was given up as {attempt['outcome']}, though its node and its launcher were well"
 
@@ -148,6 +154,24 @@ def no_load_under_a_job(record):
                 yield f"a region of {region['node']} was locked for a load under allocation {held['id']}"
 
 
+def reservations_hold(record):
+    """Each job of the load that uses a reservation has that reservation's name."""
+    active = {}
+    for kind, data in _events(record, "reservation-added", "reservation-changed", "reservation-ended", "jobs-assigned"):
+        if kind != "jobs-assigned":
+            reservation = data["reservation"]
+            cards = reservation["devices"] if reservation["state"] == "active" else ()
+            active[reservation["name"]] = {(card["node"], card["name"]) for card in cards}
+            continue
+        used = {(data["allocation"]["node"], device) for device, _ in _regions(data["allocation"])}
+        for id in (run["job"] for batch in data["batches"] for run in batch["runs"]):
+            own = record["jobs"].get(id, {}).get("name")
+            if own in active and not used <= active[own]:
+                yield f"job {id} was given a card that its reservation did not hold"
+            for name in (name for name, cards in active.items() if name != own and used & cards):
+                yield f"job {id} was given a card of the reservation {name}"
+
+
 def output_is_whole(record):
     for id, job in record["jobs"].items():
         for attempt in job["attempts"]:
@@ -195,6 +219,7 @@ RULES = {
     "one result counts per job": one_result_counts,
     "nothing is allocated twice": nothing_is_allocated_twice,
     "no region is loaded under a job": no_load_under_a_job,
+    "a reservation holds its cards": reservations_hold,
     "output is whole": output_is_whole,
     "a retried submit gets the same job": one_job_for_a_key,
     "a workflow keeps its order": parents_come_first,

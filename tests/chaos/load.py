@@ -11,7 +11,7 @@ from functools import partial
 from chaos import job
 from chaos.cluster import IMAGES
 from refab import ImageConfig, Workflow
-from refab_common.errors import Refused
+from refab_common.errors import BadInput, Refused
 
 BACKLOG = 16
 PAUSE = 0.3
@@ -44,7 +44,7 @@ class Load:
 
     def _feed(self):
         kinds = [self._array, self._long, self._function, self._failing, self._once, self._function, self._loud]
-        kinds.append(self._built)
+        kinds += [self._built, self._updated, self._booked]
         self._submit("lodger", seconds=2, function="alpha")
         for number in itertools.count():
             if number % 20 == 0:
@@ -94,6 +94,23 @@ class Load:
         image = ImageConfig(name=name, type="emu", functions={name: 2}, build=build | {"memory": "128M"})
         self._lab.retry_until_answered(partial(self._lab.client.add_image, image), "an image")
         self._submit(name, jobs=2, function=name)
+
+    def _updated(self, name):
+        """These jobs fit on no node, so they end only if their update is not lost."""
+        self._submit(name, jobs=2, cpus=100)
+        with suppress(Refused):  # An update whose answer was lost may already have let them start.
+            update = partial(self._lab.client.update, self.plans[name]["ids"][0], cpus=1)
+            self._lab.retry_until_answered(update, "an update")
+
+    def _booked(self, name):
+        """Books a card while other jobs use it. The reservation is released soon after its job has ended."""
+        options = {"start": "+1s", "duration": "1h", "device_type": "emu", "image": "last", "release_after": "2s"}
+        with suppress(Refused):  # No card is free, or an earlier try of this request has been accepted.
+            self._lab.retry_until_answered(partial(self._lab.client.add_reservation, name, **options), "a reservation")
+        try:
+            self._submit(name, function="delta", reservation=name)
+        except (Refused, BadInput):  # There is no such reservation, or a fault has lasted until its release.
+            del self.plans[name]
 
     def _failing(self, name):
         self._submit(name, jobs=2, failures=self._chance.choice([1, 1, 2]), retries=1)

@@ -81,6 +81,13 @@ def start_late(record):
     record["witness"] = record["witness"][2:] + record["witness"][:2]
 
 
+def assign_during(record, name, card):
+    """Gives job 2, which is named `two`, the card fpga0 while a reservation is active."""
+    reservation = {"name": name, "state": "active", "devices": [{"node": "a", "name": card}]}
+    assigned = {"allocation": grant("z")[1]["allocations"][0], "batches": [{"runs": [{"job": "2"}]}]}
+    publish(record, ("reservation-changed", {"reservation": reservation}), ("jobs-assigned", assigned))
+
+
 DOCTORED = {
     "no accepted job is lost": {
         "has 0 of its 1 jobs": lambda record: record["jobs"].pop("2"),
@@ -111,6 +118,10 @@ DOCTORED = {
     "no region is loaded under a job": {
         "lost its function": lambda record: record["witness"][-1].update(intact=False),
         "under allocation y": lambda record: publish(record, LOCK),
+    },
+    "a reservation holds its cards": {
+        "a card of the reservation other": lambda record: assign_during(record, "other", "fpga0"),
+        "that its reservation did not hold": lambda record: assign_during(record, "two", "fpga1"),
     },
     "output is whole": {
         "the 0 kept differ": lambda record: record["output"].pop("2/1"),

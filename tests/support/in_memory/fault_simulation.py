@@ -29,6 +29,7 @@ from refab_scheduler.domain.settings import SchedulerSettings
 from refab_simulator.machine import Behaviour
 from refab_worker.domain.notices import Leave
 from support.fixtures import fpga
+from support.in_memory.random_changes import RandomChanges
 from support.in_memory.unreliable import UnreliableCluster
 
 FUNCTIONS = [{"A": 1}, {"A": 1}, {"B": 1}, {"C": 2}, {"A": 1, "C": 1}, {"A": 2, "B": 1}, {"D": 1}]
@@ -45,6 +46,7 @@ POLICIES = [
     {"extends": "fifo"},
 ]
 PERMANENT_RECORD_KINDS = {"counters", "images", "nodes", "receipts", "namespaces", "runtimes", "plugin-states"}
+PERMANENT_RECORD_KINDS.add("advance-reservations")  # The latest of those that are over can still be listed.
 
 
 class FaultSimulation:
@@ -73,6 +75,8 @@ class FaultSimulation:
         cluster.eager = False
         self.jobs = []
         self.workflow_ids = []
+        self.changes = RandomChanges(self) if seed % 3 == 1 else None
+        """Reservations keep many jobs from starting, so two seeds in three go without them."""
 
     def add_source(self, text):
         """The image `d` is built from source. The build of the text `broken` fails."""
@@ -193,6 +197,7 @@ class FaultSimulation:
             lambda: cluster.lose_power(pick(["n1", "n2"])): 0.2,
             lambda: cluster.tell(pick(["worker:n1", "worker:n2"]), Leave()): 0.1,
         }
+        actions |= self.changes.weighted_actions() if self.changes else {}
         self.submit()
         for action in self.chance.choices(list(actions), list(actions.values()), k=500):
             action()
@@ -278,11 +283,13 @@ def check_random_faults(seed, make_cluster=None):
         )
     check_image_builds(cluster, jobs)
     check_workflows(simulation, jobs)
+    if simulation.changes:
+        simulation.changes.check()
     assert not (raised := cluster.published(PluginRaised)), raised
     for device, region in simulation.regions():
         assert region.state in ("ready", "blank"), "a region stays out of service"
         content = cluster.machines[device.node].cards.content[device.name, region.index]
         assert region.image in (None, content and content.name), "the inventory differs from the hardware"
-    assert set(cluster.parts["scheduler"].stored) <= PERMANENT_RECORD_KINDS
+    assert not (left := set(cluster.parts["scheduler"].stored) - PERMANENT_RECORD_KINDS), left
     assert not cluster.parts["inventory"].core.allocations
     assert not {"demands", "loads", "orders", "preparations", "allocations"} & set(cluster.parts["accelerator"].stored)
