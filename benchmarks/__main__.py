@@ -46,6 +46,7 @@ WORKLOADS = {
         idle.idle,
         waiting_clients.waiters,
         startup.startup,
+        startup.slurm_commands,
         usage.monitor,
         usage.sampling,
         output.output,

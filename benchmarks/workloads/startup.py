@@ -1,4 +1,4 @@
-"""How long `refab up` and `refab submit` take as whole processes, and how much memory an idle cluster needs."""
+"""How long `refab up`, `refab submit` and Slurm's commands take as whole processes, and an idle cluster's memory."""
 
 import sys
 import time
@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.cluster import REFAB, local_cluster, run_refab
 from benchmarks.measuring import Options, in_turns, note, run_ms, timed
 from benchmarks.report import Figure, Target
+from refab_common.system.slurm_programs import write_slurm_programs
 from tests.compatibility import released
 
 SUBMITS_PER_REPEAT = 7
@@ -36,6 +37,29 @@ def startup(options: Options) -> Iterator[Figure]:
         in_turns(1, commands)  # Caches the bytecode.
         times = in_turns(options.repeats * SUBMITS_PER_REPEAT, commands)
     yield Figure("refab submit", times["submit"], "ms", "python -c pass", times["bare"], Target(12, at_least=False))
+
+
+def slurm_commands(options: Options) -> Iterator[Figure]:
+    """The times of `sbatch`, `squeue` and the rest, beside that of `refab submit`."""
+    with local_cluster() as cluster:
+        cluster.run(1)
+        home = str(cluster.home)
+        folder = write_slurm_programs(cluster.home)
+        # The jobs are held, so that none of them slows the next sample.
+        script = cluster.home / "job.sh"
+        script.write_text("#!/bin/sh\n#SBATCH --hold --mem=100M --time=5\ntrue\n")
+        held = cluster.client.submit(["/bin/true"], hold=True).id
+        lines = [f"sbatch {script}", f"squeue -j {held}", "sacct -j 1", "scancel 1", "sinfo", "scontrol show job 1"]
+        commands = {
+            name: partial(run_ms, folder / name, *arguments, REFAB_HOME=home)
+            for name, *arguments in map(str.split, lines)
+        }
+        commands["submit"] = partial(run_ms, REFAB, "submit", "--hold", "--", "/bin/true", REFAB_HOME=home)
+        in_turns(1, commands)  # Caches the bytecode.
+        times = in_turns(options.repeats * SUBMITS_PER_REPEAT, commands)
+    submit = times.pop("submit")
+    for name, samples in times.items():
+        yield Figure(name, samples, "ms", "refab submit", submit, Target(1, at_least=False))
 
 
 def _up(options: Options) -> Figure:

@@ -8,6 +8,7 @@ import trustme
 
 from refab_common.contracts.pools import Pool
 from refab_common.errors import BadInput
+from refab_common.system.slurm_programs import write_slurm_programs
 from refab_provisioner.domain.records import SubmitPilot
 from refab_provisioner.provider import SiteError
 from refab_provisioner.site_client import SiteClient
@@ -96,3 +97,18 @@ def test_a_missing_batch_system_is_named(tmp_path, monkeypatch, provider, progra
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(BadInput, match=f"{program} is not on the provisioner's PATH"):
         site_of(tmp_path, provider)[1].check()
+
+
+def test_a_slurm_pool_calls_the_sites_commands_even_if_refabs_own_come_first(tmp_path, monkeypatch):
+    own = write_slurm_programs(tmp_path)
+    (real := tmp_path / "real").mkdir()
+    for name in ("sbatch", "squeue", "scancel"):
+        (real / name).write_text("#!/bin/sh\necho RUNNING p-abcdef-1\n")
+        (real / name).chmod(0o755)
+    _, site = site_of(tmp_path, "slurm")
+
+    monkeypatch.setenv("PATH", str(own))
+    with pytest.raises(BadInput, match="sbatch is not on the provisioner's PATH"):
+        site.check()
+    monkeypatch.setenv("PATH", f"{own}:{real}")
+    assert site.list("p-abcdef-", {}) == {"p-abcdef-1": ("running", "RUNNING")}

@@ -244,3 +244,4 @@ def test_pages_give_every_job_once_in_order(cluster, limit):
     assert listed(name="bad") == ["2.1 failed", "2.2 failed"]
     assert listed(job="4", tried=True) == last[:2]
     assert listed(since=1) == []
+    assert listed(active_since=2.5) == ["2.1 failed", "2.2 failed", "3 held", *last]

@@ -105,6 +105,22 @@ def test_earlier_attempts_are_in_the_view_and_in_pages_and_expire_with_their_job
     run_with_database(database_url, tmp_path, check)
 
 
+def test_a_list_can_leave_out_the_jobs_that_had_ended_before_a_time(history, database_url, tmp_path):
+    early = history.submit(runtime=500)
+    history.advance(1000)
+    query = ListJobs(active_since=history.now - 600)
+    held = history.submit(hold=True)
+    core = history.parts["scheduler"].core
+
+    async def check(database):
+        await database.migrate(Scheduler.migrations, Scheduler.archive_tables)
+        await store_rows(database, history)
+        page = await database.run(lambda one: core.views(archive.SqlArchive(one)).page(query))
+        assert [job.id for job in page.jobs] == [early, held]
+
+    run_with_database(database_url, tmp_path, check)
+
+
 def test_the_upgrade_splits_a_long_record_without_losing_an_attempt(database_url, tmp_path):
     attempts = [{"node": f"n{number}", "checkpoint": "c" * 64 if number == 7 else None} for number in range(1, 1001)]
     body = json.dumps({"id": "1", "submission": 1, "index": 0, "attempts": attempts})

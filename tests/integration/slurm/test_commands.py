@@ -135,3 +135,16 @@ def test_no_command_imports_pydantic_or_heeds_a_jobs_python_settings(slurm):
         assert "refab_slurm.gateway" in imports
         assert not re.search("pydantic|asyncio|refab_common.contracts", imports), line
     assert slurm.output("PYTHONHOME=/nowhere PYTHONPATH=/nowhere sinfo -ho %D") == "2\n"
+
+
+def test_a_user_whose_name_is_not_their_unix_name_sees_and_changes_only_their_own_jobs(cluster, slurm):
+    cluster.client.add_user("ann")
+    token = cluster.json("tokens", "create", "ann")["token"]
+    ann = SlurmCommands(slurm.env | {"REFAB_TOKEN": token}, slurm.folder)
+    other = slurm.submit("-H -J shared --wrap true")
+    own = ann.submit("-H -J shared --wrap true")
+
+    assert ann.output("squeue -h -u $(id -un) -o '%i %u'; sacct -XnP -o JobID") == f"{own} ann\n{own}\n"
+    assert ann.run(f"scancel {other}").returncode == 1
+    ann.output("scancel -n shared")
+    assert slurm.output("squeue -h -n shared -o %i") == f"{other}\n"

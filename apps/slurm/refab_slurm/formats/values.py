@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import datetime, timedelta
 from itertools import groupby
 
@@ -14,7 +15,6 @@ from refab_common.units import MIB
 
 _SECONDS_IN = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
 _NAMED_TIMES = {"midnight": "00:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}
-_DATE_FORMS = ("%Y-%m-%d", "%m/%d/%y", "%m.%d.%y", "%m%d%y", "%m/%d", "%m.%d", "%m%d")
 
 
 def seconds_since_1970(text: str | None) -> float | None:
@@ -40,18 +40,22 @@ def parse_past_moment(text: str) -> float:
                 return now.timestamp() + int(relative[1] or 0) * seconds
     if word in ("today", "tomorrow"):
         return (today + timedelta(days=word == "tomorrow")).timestamp()
-    parts = re.fullmatch(r"(.*?)(?:(?:^|[t -])([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))? *([ap]m)?)?", word)
-    for form in _DATE_FORMS if parts and word else ():
-        assert parts
-        hour, minute, second = (int(part or 0) for part in parts.group(2, 3, 4))
-        hour = hour % 12 + 12 * (parts[5] == "pm") if parts[5] else hour
-        year = "" if "y" in form.lower() else f" {now.year}"
-        try:
-            day = datetime.strptime(parts[1] + year, form + (year and " %Y")) if parts[1] else today
-            return day.replace(hour=hour, minute=minute, second=second).timestamp()
-        except (ValueError, OverflowError):
-            continue
+    with suppress(ValueError, OverflowError):
+        clock = re.search(r"(?:^|[t -])([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))? *([ap]m)?$", word)
+        if not clock:
+            return _parse_date(word, now.year).timestamp()
+        day = _parse_date(word[: clock.start()], now.year) if clock.start() else today
+        hour = int(clock[1]) % 12 + 12 * (clock[4] == "pm") if clock[4] else int(clock[1])
+        return day.replace(hour=hour, minute=int(clock[2]), second=int(clock[3] or 0)).timestamp()
     raise BadInput(f"Invalid time specification: {text}; write it like 2027-01-05T14:00, 14:00 or now-2days")
+
+
+def _parse_date(text: str, this_year: int) -> datetime:
+    """Reads `YYYY-MM-DD`, or `MM/DD[/YY]` with slashes, dots or nothing between the numbers."""
+    if match := re.fullmatch(r"([0-9]{1,2})[/.]?([0-9]{2})(?:[/.]?([0-9]{2}))?", text):
+        return datetime(2000 + int(match[3]) if match[3] else this_year, int(match[1]), int(match[2]))
+    year, month, day = map(int, text.split("-"))
+    return datetime(year, month, day)
 
 
 def format_duration(seconds: float | None) -> str:
