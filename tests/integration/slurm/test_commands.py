@@ -34,8 +34,8 @@ def test_options_override_variables_which_override_the_script(cluster, slurm):
 
 
 def test_a_script_is_copied_gets_its_arguments_and_finds_the_workers_commands(slurm):
-    script = '#!/bin/bash -l\necho "$1|$2"; scontrol show hostnames "n[1-2]"; exit 3\n'
-    (slurm.folder / "job.sh").write_text(script)
+    script = '#!/bin/bash -l\n# café\necho "$1|$2"; scontrol show hostnames "n[1-2]"; exit 3\n'
+    (slurm.folder / "job.sh").write_text(script, encoding="latin-1")
 
     id = slurm.submit("--hold --export=NONE -o copied.txt job.sh --flag 'a {b}'")
     slurm.output(f"rm job.sh; scontrol release {id}")
@@ -65,13 +65,15 @@ def test_the_id_comes_before_any_warning_and_a_sites_own_words_are_accepted(slur
     assert "Invalid partition name" in slurm.run("scancel -p elsewhere").stderr
 
 
-def test_a_huge_waiting_array_is_one_line(slurm):
+def test_a_huge_array_that_has_not_started_is_one_line(slurm):
     id = slurm.submit("-H -a 1-1000000%5 --wrap true")
 
     slurm.output(f"scancel {id}_7")
 
     assert slurm.output(f"squeue -h -j {id} -o '%i %r'") == f"{id}_[1-6,8-1000000%5] JobHeldUser\n"
     assert slurm.output(f"sacct -nP -j {id} -o JobID") == f"{id}_[1-6,8-1000000%5]\n{id}_7\n"
+    slurm.output(f"scancel {id}")
+    assert len(slurm.output(f"sacct -nP -j {id} -o JobID").splitlines()) <= 2
 
 
 @pytest.mark.parametrize("options", ["-n ''", "-u ''", "{id}.7", "-t CD"])

@@ -17,7 +17,7 @@ from refab_slurm.site import QOS, Site
 MIN_JOB_AGE = 300
 """For how many seconds `squeue` and `scontrol show job` still list a job that has ended."""
 LARGEST_LISTED_ARRAY = 500
-"""If more of an array's jobs wait, their indexes are worked out from those of its other jobs."""
+"""If more of an array's jobs wait or are cancelled, their indexes are worked out from those of its other jobs."""
 MOST_IDS = 100_000
 
 
@@ -78,7 +78,9 @@ class JobSelection:
             except NotFound:
                 self.unknown_ids.append(id)
         if not ids:
-            jobs = {job.id: job for job in self._list(None, fold)}
+            # The gateway's filter keeps an array whole for as long as any of its jobs is active.
+            since = self.active_since or 0
+            jobs = {job.id: job for job in self._list(None, fold) if (job.end_time or since) >= since}
         matching = list(filter(self._matches, jobs.values()))
         return sorted(_fold_waiting(matching) if fold else matching, key=lambda job: (job.number, job.indexes.ranges))
 
@@ -112,24 +114,28 @@ class JobSelection:
             else:
                 yield SlurmJob(entry, self.site)
 
-    def _jobs_of_array(self, array: Json, fold: bool) -> Iterator[SlurmJob]:
+    def _jobs_of_array(self, array: Json, fold: bool) -> list[SlurmJob]:
+        """If most of a large array has never started, that part becomes one entry, and only the rest is listed."""
         counts: dict[str, int] = array["counts"]
         states = refab_states(self.states)
-        waiting = max(("pending", "held"), key=counts.__getitem__)
-        is_mostly_waiting = counts[waiting] > max(LARGEST_LISTED_ARRAY, sum(counts.values()) / 2)
-        is_shortened = fold and waiting in states and is_mostly_waiting and array["spec"]["array"]
-        if is_shortened:
-            states = [state for state in counts if state != waiting]
-        listed = []
-        for job in self._pages(states, job=array["id"], compact=True):
+        commonest = max(("pending", "held", "cancelled"), key=counts.__getitem__)
+        is_large = counts[commonest] > max(LARGEST_LISTED_ARRAY, sum(counts.values()) / 2)
+        if not (fold and is_large and commonest in states and array["spec"]["array"]):
+            return self._listed_jobs(array, states)
+        listed = self._listed_jobs(array, [state for state in counts if state != commonest])
+        listed += self._listed_jobs(array, [commonest], tried=True)
+        rest = Indexes.parse(array["spec"]["array"].partition("%")[0])
+        rest -= Indexes.of(job.indexes.ranges[0] for job in listed)
+        if rest:
+            listed.append(SlurmJob(self._gateway.get(f"/jobs/{array['id']}.{rest.ranges[-1][1]}"), self.site, rest))
+        return listed
+
+    def _listed_jobs(self, array: Json, states: list[str], tried: bool = False) -> list[SlurmJob]:
+        """`tried` leaves out the jobs that were never given to a worker."""
+        jobs = list(self._pages(states, job=array["id"], compact=True, tried=tried))
+        for job in jobs:
             job["spec"]["array"] = array["spec"]["array"]  # A compact page has it only once.
-            listed.append(SlurmJob(job, self.site))
-        yield from listed
-        if is_shortened:
-            others = Indexes.of(job.indexes.ranges[0] for job in listed)
-            indexes = Indexes.parse(array["spec"]["array"].partition("%")[0]) - others
-            if indexes:
-                yield SlurmJob(self._gateway.get(f"/jobs/{array['id']}.{indexes.ranges[-1][1]}"), self.site, indexes)
+        return [SlurmJob(job, self.site) for job in jobs]
 
 
 def _fold_waiting(jobs: Iterable[SlurmJob]) -> list[SlurmJob]:

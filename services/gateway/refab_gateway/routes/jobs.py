@@ -72,7 +72,8 @@ async def list_jobs(query: FromQuery[ListJobsInput], backend: CurrentBackend, ca
     """List jobs, the oldest first.
 
     Pass the reply's `next` as `after` until it is null. With `compact`, only the first job of each array on a page has
-    `spec.array`, which keeps the page small if that is a long list of indexes.
+    `spec.array`, which keeps the page small if that is a long list of indexes. `active_since` leaves out the jobs and
+    whole arrays that had ended before that time.
     """
     wanted = ListJobs(**dict(query))
     if wanted.job:
