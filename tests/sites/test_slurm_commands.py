@@ -222,3 +222,16 @@ def test_refab_answers_as_slurm_does(both, line):
     slurm, refab = both
 
     assert _result(refab, line) == _result(slurm, line)
+
+
+def test_a_job_on_two_nodes_is_shown_as_one(both):
+    for commands in both:
+        commands.submit("-J wide -N 2 -n 2 --mem=100 --wrap 'sleep 900'")
+        commands.await_output("sacct -XnP --name wide -o State", "RUNNING\n")
+    line = (
+        "squeue -n wide -o '%T %D %C %N %m %B'; sacct -XP --name wide -o NNodes,AllocCPUS,NodeList,AllocTRES,ReqMem; "
+        "squeue -h -w two -o %j; sinfo"
+    )
+    slurm, refab = both
+
+    assert _result(refab, line) == _result(slurm, line)
