@@ -91,8 +91,8 @@ def requeue(
 def signal(
     words: Annotated[list[str], argument("[ID] NAME", "Give the ids of the jobs and then the signal, as in 42 USR1.")],
     to: Annotated[
-        Literal["main", "children", "all"],
-        option("PROCESSES", "Choose main for the job's own command, children for all other processes, or all."),
+        Literal["main", "children", "all", "tasks"],
+        option("PROCESSES", "Choose main for the job's command, children for the others, all, or srun's tasks."),
     ] = "main",
     name: NameFilter = None,
     user: UserFilter = None,
