@@ -15,8 +15,10 @@ from refab_common.units import format_duration, format_size
 if TYPE_CHECKING:
     from refab_common.contracts.requests.scheduler import NamespaceView
 
-LIMITS = ("max-cpus", "max-memory", "max-gpus", "max-jobs", "max-priority", "require", "tolerations")
-LIMITS += ("max-reservation-duration", "max-reservation-ahead")
+LIMITS = (
+    *("max-cpus", "max-memory", "max-gpus", "max-jobs", "max-priority", "require", "tolerations"),
+    *("max-reservation-duration", "max-reservation-ahead"),
+)
 
 app = typer.Typer(name="namespaces", help="List namespaces, or set their quotas and policies.")
 
