@@ -163,6 +163,7 @@ services:
     environment:
       <<: *variables
       REFAB_MEMORY_CGROUPS: "false" # A container's cgroups are read-only.
+      REFAB_GATEWAY_URLS: http${REFAB_DEPLOY_TLS:+s}://gateway:8400
     volumes:
       - ./deploy/cluster.yaml:/etc/refab/cluster.yaml:ro
       - ./deploy/secrets/mounted/worker:/run/secrets:ro

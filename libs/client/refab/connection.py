@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 from urllib.parse import quote, urlencode
 
-from refab.home import Address, is_supervised, local_address, saved_login
+from refab.home import Address, is_supervised, local_address, refab_home, saved_login
+from refab.job_token import explain_missing_job_token, find_job_gateway, has_own_cluster, job_token
 from refab.transport import Transport
 from refab_common.errors import Unreachable
 from refab_common.job_options.value_types import HasId, JobOrId
@@ -36,12 +37,20 @@ class Connection:
     ) -> None:
         """What is not given comes from REFAB_URL, REFAB_TOKEN and REFAB_TLS_CA, the login, or the local cluster.
 
-        A saved token goes only to the URL that it was saved with.
+        Inside a job, the job's own token comes last. It goes only to the job's gateway, and a saved token goes only to
+        the URL that it was saved with.
         """
+        is_url_given = bool(url)
         url = url or os.environ.get("REFAB_URL")
         inherited = os.environ.get("REFAB_TOKEN", "")
         # REFAB_TOKEN is also a setting of the gateway. So without a URL, it counts only if it is a user's token.
         token = token or (inherited if url or inherited.startswith(TOKEN_PREFIX) else "")
+        if "REFAB_JOB_ID" in os.environ and not is_url_given and not has_own_cluster(url, token):
+            if job_token():
+                self._use_job_gateway(token or job_token(), ca)
+                return
+            if url or not (refab_home() / "client.json").exists():
+                raise explain_missing_job_token()
         advice = "check the URL (REFAB_URL, or the one that you logged in to), and that its gateway runs"
         is_running = False
         saved = None if url and token else saved_login()
@@ -55,6 +64,15 @@ class Connection:
         self.token = (token or saved.token).strip()
         self.ca = os.fspath(ca) if ca else os.environ.get("REFAB_TLS_CA") or saved.ca
         self._transport = Transport(self.url, self.token, advice, is_running, self.ca)
+
+    def _use_job_gateway(self, token: str, ca: str | os.PathLike[str] | None) -> None:
+        gateway = find_job_gateway()
+        authority = os.fspath(ca) if ca else gateway.authority
+        self.url = gateway.url
+        self.token = token.strip()
+        self.ca = authority if isinstance(authority, str) else None
+        advice = "check that the gateway runs, and the setting REFAB_GATEWAY_URLS of this node's worker"
+        self._transport = Transport(self.url, self.token, advice, True, authority)
 
     def __enter__(self) -> Self:
         return self

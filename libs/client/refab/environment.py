@@ -13,7 +13,8 @@ from refab_common.system.secret_variables import without_secrets
 
 # A job that submits another one must not pass on the variables that describe itself.
 _VARIABLES_NOT_INHERITED = re.compile(
-    r"REFAB_(JOB_ID|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|NODE_VARIABLES|DEVICES|LOCAL_CLUSTER|PILOT|TASKS|STEP_\w+|SCRIPT_FOLDER)"
+    r"REFAB_(JOB_(ID|GATEWAY|CA)|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|NODE_VARIABLES|"
+    r"DEVICES|LOCAL_CLUSTER|PILOT|TASKS|STEP_\w+|SCRIPT_FOLDER)"
 )
 
 
@@ -48,4 +49,5 @@ def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, st
         raise BadInput(f"export is all or none, not {export!r}")
     inherited = without_secrets() if export == "all" else {}
     kept = {name: value for name, value in inherited.items() if name and not _VARIABLES_NOT_INHERITED.fullmatch(name)}
-    return kept | dict(env or {})
+    # A caller may pass all of `os.environ` as `env`, and this job's token must not be stored with another job.
+    return kept | {name: value for name, value in (env or {}).items() if name != "REFAB_JOB_TOKEN"}

@@ -29,6 +29,8 @@ RATE_LIMIT_SECONDS = 600.0
 """For how long in all it repeats a request that gets such replies."""
 
 Body = bytes | BinaryIO | None
+Authority = str | bytes | None
+"""The certificate authority to trust: its file, its certificates as DER, or None for the system's authorities."""
 
 
 class Transport:
@@ -38,11 +40,8 @@ class Transport:
     message ends with `advice`.
     """
 
-    def __init__(self, url: str, token: str, advice: str, is_running: bool, authority: str | None = None) -> None:
-        """`is_running` says that the cluster is known to be up, so that silence is taken for a restart.
-
-        `authority` is the file of the certificate authority to trust.
-        """
+    def __init__(self, url: str, token: str, advice: str, is_running: bool, authority: Authority = None) -> None:
+        """`is_running` says that the cluster is known to be up, so that silence is taken for a restart."""
         try:
             self._address = urlsplit(url)
             self._port = self._address.port
@@ -198,8 +197,9 @@ class Transport:
         return error
 
 
-def client_context(authority: str | None) -> SSLContext:
-    """Returns TLS settings that trust the certificate authority in that file, or else the system's authorities."""
+def client_context(authority: Authority) -> SSLContext:
+    if isinstance(authority, bytes):
+        return create_default_context(cadata=authority)
     try:
         return create_default_context(cafile=authority)
     except OSError as error:

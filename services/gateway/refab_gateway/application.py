@@ -72,7 +72,7 @@ def make_api(backend: Backend, settings: GatewaySettings, connections: Connectio
     app: ASGIApp = make_router(ROUTES, backend)
     app = connections.limit_users(app)
     app = limit_requests_per_user(app, settings.request_rate)
-    app = require_tokens(app, backend.accounts, open_paths)
+    app = require_tokens(app, backend, open_paths)
     app = serve_dashboard(app)
     app = limit_failed_logins(app, settings.failed_login_rate)
     return _count_replies(app, backend.replies)

@@ -14,12 +14,13 @@ from refab_common.bus.streams import Session
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import scheduler as requests
 from refab_common.contracts.requests.accelerator import Files
+from refab_common.contracts.requests.job_tokens import GetRunningAttempt, RunningAttempt
 from refab_common.contracts.requests.queue import ListQueue, QueuePage
 from refab_common.contracts.reservations import ListReservations, Reservations
 from refab_common.contracts.transfers import GetAssignedJob, ListListingsInUse
 from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
 from refab_common.core import handles
-from refab_common.errors import RefabError
+from refab_common.errors import RefabError, Refused
 from refab_common.job_size import fitted
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service, SessionTask, handles_unlocked
@@ -129,6 +130,13 @@ class Scheduler(Service[SchedulerCore]):
     @handles
     async def get_assigned_job(self, query: GetAssignedJob) -> Job:
         return await self._view(lambda views: views.assigned(query))
+
+    @handles
+    async def get_running_attempt(self, query: GetRunningAttempt) -> RunningAttempt:
+        # A restore brings back users who were removed since the backup, and their jobs must not get their rights back.
+        if self.core.recovery.is_from_before_restore(query.ticket):
+            raise Refused(f"that attempt of job {query.job} began before the restore")
+        return await self._view(lambda views: views.running_attempt(query))
 
     @handles_unlocked
     async def list_jobs(self, query: requests.ListJobs) -> requests.JobPage:

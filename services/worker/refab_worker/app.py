@@ -22,6 +22,7 @@ from refab_common.contracts.base import Done, Request
 from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.health import GetVitals, Vitals
 from refab_common.contracts.requests.channels import EncryptedCall, EncryptedReply, GetPublicKey, PublicKey
+from refab_common.contracts.requests.job_tokens import GetJobTokenDigest, JobTokenDigest
 from refab_common.contracts.requests.worker import ReadTerminal, TerminalChunk, WriteTerminal
 from refab_common.core import handles
 from refab_common.errors import Refused
@@ -38,6 +39,7 @@ from refab_worker.devices.hardware import Hardware, Preloads
 from refab_worker.devices.manager import DeviceManager
 from refab_worker.domain import effects, notices
 from refab_worker.domain.core import WorkerCore, WorkerSettings
+from refab_worker.execution.job_tokens import JobTokens, JobTokenSettings
 from refab_worker.execution.launcher_pool import LauncherPool, boot_id
 from refab_worker.execution.runner import RunnerContext
 from refab_worker.execution.terminals import Terminals
@@ -88,6 +90,7 @@ class Worker(Service[WorkerCore]):
         self._hardware = Hardware(node, preloads, self.folder)
         self._access = DeviceAccess(self._hardware, self.folder / "cgroups", core.allocations)
         self._devices = DeviceManager(core, self._hardware, self._files, self.notify, self._access.deny_new_files)
+        self._job_tokens = JobTokens(self.folder, from_environment(JobTokenSettings), settings.tls_ca)
         context = RunnerContext(
             node=node.name,
             folder=self.folder,
@@ -96,6 +99,7 @@ class Worker(Service[WorkerCore]):
             usage=self._usage,
             files=self._files,
             access=self._access,
+            job_tokens=self._job_tokens,
             start_task=self._start_task,
             source=lambda: self.source,
             report=self._lifetime.forward,
@@ -210,6 +214,10 @@ class Worker(Service[WorkerCore]):
     @handles_unlocked
     async def answer_encrypted_call(self, request: EncryptedCall) -> EncryptedReply:
         return await self._channels.answer(request)
+
+    @handles_unlocked
+    async def get_job_token_digest(self, query: GetJobTokenDigest) -> JobTokenDigest:
+        return self._job_tokens.digest(query)
 
     async def _wake_queries(self) -> None:
         """Makes the queries that wait for a terminal check their conditions again."""

@@ -97,6 +97,8 @@ def whoami(json: JsonFlag = False) -> None:
     user, token = identity.user, identity.token
     who = {"User": user.name, "Role": user.role, "Unix user": user.unix_user, "Namespaces": _namespaces(user)}
     how = {"Token": token.id, "Expires": format_time(token.expires_at)} if token else {"Token": "the gateway's own"}
+    if identity.job:
+        how = {"Token": f"that of job {identity.job}"}
     print_report(json, {"url": client.url, **dict(identity)}, lambda _: print_fields({"URL": client.url} | who | how))
 
 

@@ -64,6 +64,7 @@ def plan_processes(
     for node, options in workers.items():
         command = [*REFAB_COMMAND, "worker", *options, "--node", node]
         variables = {"REFAB_NATS_CREDENTIALS": str(secrets.write_worker(node, submit_side=node in submit_sides))}
+        variables["REFAB_GATEWAY_URLS"] = identity.url
         plan.append(ProcessSpec(f"worker:{node}", WORKERS, command, common | variables))
     return plan
 

@@ -30,6 +30,8 @@ class Enrolment(Model):
     """The host name. It tells enrolments apart when several machines mount the same home folder."""
     bus_urls: tuple[str, ...]
     tls_ca: Path | None = None
+    gateway_urls: tuple[str, ...] = ()
+    """The addresses that the host was given for joining, beginning with the one that worked."""
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -95,7 +97,10 @@ def _join(
             name, bus_urls = (joined.admission.node, reachable) if joined.admission else (node, joined.bus_urls)
             folder = settings.folder_of(f"worker:{name}")
             authority = settings.tls_ca and settings.tls_ca.absolute()
-            enrolment = Enrolment(node=name, machine=socket.gethostname(), bus_urls=bus_urls, tls_ca=authority)
+            gateway_urls = tuple(dict.fromkeys([client.url, *urls]))
+            enrolment = Enrolment(
+                node=name, machine=socket.gethostname(), bus_urls=bus_urls, tls_ca=authority, gateway_urls=gateway_urls
+            )
             write_atomically(folder / CREDENTIAL_FILE, Credential(joined.jwt, key).text)
             write_atomically(folder / ENROLMENT_FILE, enrolment.model_dump_json())
             for variable in enrolment.variables(folder):  # The new enrolment replaces these settings.

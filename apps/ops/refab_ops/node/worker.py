@@ -68,6 +68,8 @@ def run_worker(
             # The operator can correct these two, for example after the bus has moved.
             overrides = {name: value for name in ("REFAB_NATS_URL", "REFAB_TLS_CA") if (value := os.environ.get(name))}
             os.environ.update(enrolment.variables(folder) | overrides, REFAB_DATA_DIR=str(data))
+            if not os.environ.get("REFAB_GATEWAY_URLS"):
+                os.environ["REFAB_GATEWAY_URLS"] = ",".join(enrolment.gateway_urls or urls)
         elif urls:
             raise BadInput(_JOIN_NEEDS_BOTH)
         _check_credential(config.name)

@@ -30,12 +30,19 @@ class JobOrWorkflow(Protocol):
 class Caller:
     """The user who sent a request, with the token that they sent.
 
-    There is no token for the gateway's own REFAB_TOKEN, or when the gateway acts for a job's owner.
+    There is no token for the gateway's own REFAB_TOKEN, for a job token, or when the gateway acts for a job's owner.
     Each `check_` method raises Forbidden with a message for the user.
     """
 
     user: User
     token: Token | None = None
+    job: str | None = None
+    """The id of the job whose job token was sent, if one was."""
+
+    def within_job(self, job: str, namespace: str) -> "Caller":
+        """Returns the caller with the rights of a job token: at most a user's role, and only the job's namespace."""
+        role = "viewer" if self.role == "viewer" else "user"
+        return Caller(self.user.model_copy(update={"role": role, "namespaces": (namespace,)}), job=job)
 
     @property
     def name(self) -> str:
@@ -56,18 +63,43 @@ class Caller:
     def check_role(self, least: Role) -> None:
         """Checks that the caller has the role `least` or a higher one. The order is viewer, user, operator."""
         if _RANKS[self.role] < _RANKS[least]:
+            if least == "operator":
+                self.check_not_job_token()
             raise Forbidden(f"that takes the role {least}, and {self.name} is a {self.role}; ask an operator")
 
+    def check_not_job_token(self) -> None:
+        if self.job:
+            raise Forbidden(
+                f"the token of job {self.job} may only submit, look at and change jobs; "
+                "run this outside the job, or set REFAB_TOKEN to a token of your own"
+            )
+
+    def reaches(self, namespace: str) -> bool:
+        """A job token reaches only its job's namespace, even if the owner has jobs in others."""
+        return not self.job or namespace in self.user.namespaces
+
+    def check_reaches(self, namespace: str) -> None:
+        if not self.reaches(namespace):
+            raise Forbidden(
+                f"the token of job {self.job} works only in the namespace {self.user.namespaces[0]}, "
+                f"and not in {namespace}"
+            )
+
+    def owns(self, job: JobOrWorkflow) -> bool:
+        return job.owner == self.name and self.reaches(job.namespace)
+
     def may_read(self, job: JobOrWorkflow) -> bool:
-        return self.is_operator or job.owner == self.name or job.namespace in self.user.namespaces
+        return self.is_operator or self.owns(job) or job.namespace in self.user.namespaces
 
     def check_may_read(self, job: JobOrWorkflow) -> None:
+        self.check_reaches(job.namespace)
         if not self.may_read(job):
             raise Forbidden(
                 f"job {job.id} is in the namespace {job.namespace}, and {self.name} is not; an operator can add you"
             )
 
     def check_may_change(self, job: JobOrWorkflow) -> None:
+        self.check_reaches(job.namespace)
         if not self.is_operator and job.owner != self.name:
             raise Forbidden(f"job {job.id} belongs to {job.owner}; only they or an operator may change it")
 
@@ -85,6 +117,7 @@ class Caller:
         return requested
 
     def check_may_submit(self, namespace: str) -> None:
+        self.check_reaches(namespace)
         if not self.is_operator and namespace not in self.user.namespaces:
             raise Forbidden(
                 f"{self.name} may submit to {', '.join(self.user.namespaces)}, and not to {namespace}; "

@@ -69,7 +69,7 @@ async def send_events(backend: Backend, caller: Caller, query: EventQuery, write
             job_name = job.name
             since = shortly_before(job)
             # A workflow's events include those of its jobs, which may be in other namespaces.
-            shows_details |= job.owner == caller.name if is_workflow_or_node(job) else caller.may_read(job)
+            shows_details |= caller.owns(job) if is_workflow_or_node(job) else caller.may_read(job)
         # A node's filter also has to see the events of other jobs, so with one the index is of no use.
         keys = None if filters else WantedKeys([MALFORMED_KEY])
         filters.append(JobFilter(query.job, job_name, keys))

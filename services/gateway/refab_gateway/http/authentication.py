@@ -4,9 +4,11 @@ from collections.abc import Container
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from refab_common.contracts.requests.job_tokens import JOB_TOKEN_PREFIX
 from refab_common.errors import RefabError, Refused
-from refab_gateway.auth.accounts import Accounts
-from refab_gateway.auth.callers import CALLER
+from refab_gateway.auth.callers import CALLER, Caller
+from refab_gateway.auth.job_tokens import JobTokenChecker
+from refab_gateway.backend import Backend
 from refab_gateway.http.io import error_reply
 
 
@@ -14,11 +16,16 @@ class _AccessWithdrawn(Exception):
     """The token was revoked, or its user was changed, while a reply was being streamed."""
 
 
-def require_tokens(app: ASGIApp, accounts: Accounts, open_paths: Container[str]) -> ASGIApp:
+def require_tokens(app: ASGIApp, backend: Backend, open_paths: Container[str]) -> ASGIApp:
     """Refuses a request without a valid token, even one for a route that does not exist, unless it is in `open_paths`.
 
     The token is checked again before each piece of a streamed reply, so that revoking it also ends its streams.
     """
+    job_tokens = JobTokenChecker(backend)
+
+    async def identify(secret: bytes) -> Caller:
+        is_job_token = secret.startswith(JOB_TOKEN_PREFIX.encode())
+        return await (job_tokens.identify(secret) if is_job_token else backend.accounts.identify(secret))
 
     async def guarded_app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] in open_paths:
@@ -26,7 +33,7 @@ def require_tokens(app: ASGIApp, accounts: Accounts, open_paths: Container[str])
         scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
         secret = given if scheme.lower() == b"bearer" else b""
         try:
-            caller = scope[CALLER] = await accounts.identify(secret)
+            caller = scope[CALLER] = await identify(secret)
         except RefabError as error:
             refusal = error_reply(error, 401 if isinstance(error, Refused) else None)
             refusal.headers["WWW-Authenticate"] = "Bearer"
@@ -34,7 +41,7 @@ def require_tokens(app: ASGIApp, accounts: Accounts, open_paths: Container[str])
 
         async def send_while_allowed(message: Message) -> None:
             try:
-                if message.get("more_body") and await accounts.identify(secret) != caller:
+                if message.get("more_body") and await identify(secret) != caller:
                     raise _AccessWithdrawn
             except RefabError:
                 raise _AccessWithdrawn from None

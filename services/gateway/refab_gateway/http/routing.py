@@ -39,6 +39,7 @@ class ApiRoute(APIRoute):
         endpoint: Callable[..., Any],
         *,
         role: LeastRole,
+        refuses_job_tokens: bool = False,
         media_types: tuple[str, ...] = (),
         takes_bytes: bool = False,
         read_body: Callable[[Request], Awaitable[dict[str, Any]]] = read_json_object,
@@ -51,6 +52,7 @@ class ApiRoute(APIRoute):
         `authenticate` checks a credential other than a user's token, before the body is read.
         """
         self.role = role
+        self.refuses_job_tokens = refuses_job_tokens
         self.media_types = media_types
         self.takes_bytes = takes_bytes
         self._read_body = read_body
@@ -99,6 +101,8 @@ class ApiRoute(APIRoute):
         async def handle(request: Request) -> Response:
             if self.role != "anyone":
                 request.scope[CALLER].check_role(self.role)
+            if self.refuses_job_tokens:
+                request.scope[CALLER].check_not_job_token()
             if self._authenticate:
                 await self._authenticate(request)
             if model and self.body_field:

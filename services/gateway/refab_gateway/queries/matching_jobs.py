@@ -19,6 +19,8 @@ async def narrow_filter(backend: Backend, caller: Caller, filter: JobFilter) -> 
         if filter.user not in (None, caller.name):
             raise Forbidden(f"only {filter.user} or an operator may change the jobs of {filter.user}")
         filter = filter.model_copy(update={"user": caller.name})
+    if caller.job:
+        filter = filter.model_copy(update={"namespace": caller.choose_namespace(filter.namespace)})
     if filter.job is None:
         return filter
     job = await get_job(backend, filter.job)

@@ -13,7 +13,7 @@ group = RouteGroup("Accounts")
 @group.get("/whoami", role="viewer")
 async def whoami(caller: CurrentCaller) -> Identity:
     """Describe the request's token and its user."""
-    return Identity(user=caller.user, token=caller.token)
+    return Identity(user=caller.user, token=caller.token, job=caller.job)
 
 
 @group.get("/users", role="operator")
@@ -51,13 +51,13 @@ async def remove_user(name: str, backend: CurrentBackend) -> Done:
     return Done()
 
 
-@group.get("/tokens", role="viewer")
+@group.get("/tokens", role="viewer", refuses_job_tokens=True)
 async def tokens(backend: CurrentBackend, caller: CurrentCaller, user: str = "") -> Tokens:
     """List your tokens or, for an operator, everybody's."""
     return Tokens(tokens=tuple(await backend.accounts.tokens(caller, user or None)))
 
 
-@group.post("/tokens", role="user")
+@group.post("/tokens", role="user", refuses_job_tokens=True)
 async def create_token(wanted: WantedToken, backend: CurrentBackend, caller: CurrentCaller) -> NewToken:
     """Make a token.
 
@@ -66,7 +66,7 @@ async def create_token(wanted: WantedToken, backend: CurrentBackend, caller: Cur
     return await backend.accounts.create_token(caller, wanted)
 
 
-@group.post("/tokens/{id}/revoke", role="viewer")
+@group.post("/tokens/{id}/revoke", role="viewer", refuses_job_tokens=True)
 async def revoke_token(id: str, backend: CurrentBackend, caller: CurrentCaller) -> Token:
     """Revoke a token."""
     return await backend.accounts.revoke_token(caller, id)

@@ -83,7 +83,7 @@ async def build_image(name: str, backend: CurrentBackend) -> ImageBuildStatus:
     return await backend.ask(BuildImage(image=name))
 
 
-@group.post("/images/{name:path}/{action}", role="user")
+@group.post("/images/{name:path}/{action}", role="user", refuses_job_tokens=True)
 async def change_image(
     name: str, action: Literal["remove", "resume"], backend: CurrentBackend, caller: CurrentCaller
 ) -> Done:

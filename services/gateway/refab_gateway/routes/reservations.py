@@ -25,7 +25,7 @@ async def reservations(backend: CurrentBackend, ended: bool = False) -> Reservat
     return await backend.ask(ListReservations(ended=ended))
 
 
-@group.post("/reservations", role="user")
+@group.post("/reservations", role="user", refuses_job_tokens=True)
 async def add_reservation(new: NewReservation, backend: CurrentBackend, caller: CurrentCaller) -> AdvanceReservation:
     """Book nodes or devices ahead.
 
@@ -42,7 +42,7 @@ async def add_reservation(new: NewReservation, backend: CurrentBackend, caller: 
     return await backend.ask(command)
 
 
-@group.post("/reservations/{name}/remove", role="user")
+@group.post("/reservations/{name}/remove", role="user", refuses_job_tokens=True)
 async def remove_reservation(name: str, backend: CurrentBackend, caller: CurrentCaller) -> AdvanceReservation:
     """Remove an advance reservation, and cancel its jobs.
 

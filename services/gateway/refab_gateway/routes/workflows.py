@@ -165,26 +165,26 @@ async def _prepare_node(backend: Backend, caller: Caller, node: Node, environmen
     for task in tasks:
         check_image_path(backend, task.spec, task.image)
     prepared = {
-        step: await prepare_task(backend, PrepareTask(owner=caller.name, task=task, environment=environment))
-        for step, task in node.unprepared().items()
+        step: await _prepare_task(backend, caller, task, environment) for step, task in node.unprepared().items()
     }
     return node.model_copy(update=prepared) if prepared else node
 
 
 async def prepare_task(backend: Backend, query: PrepareTask) -> Task:
-    """Checks that the owner may run one of a workflow's jobs, looks up its image and stores its variables.
-
-    The workflow service asks for this too, for the jobs that it reads from files.
-    """
-    task = query.task
+    """Answers the workflow service, which reads some of a workflow's jobs from files."""
     owner = Caller(await backend.accounts.user(query.owner))
+    return await _prepare_task(backend, owner, query.task, query.environment)
+
+
+async def _prepare_task(backend: Backend, owner: Caller, task: Task, inherited: str | None) -> Task:
+    """Checks that the owner may run one of a workflow's jobs, looks up its image and stores its variables."""
     if task.namespace:
         owner.check_may_submit(task.namespace)
     await backend.file_ownership.check_inputs(owner, task.spec)
     spec = await with_image(backend, owner, task.spec, task.image, may_be_path=True) if task.image else task.spec
     variables = task.env
     if variables and task.export == "all":
-        variables = await load_environment(backend.files, query.environment) | variables
+        variables = await load_environment(backend.files, inherited) | variables
     environment = await store_environment(backend.files, variables)
     return task.model_copy(update={"spec": spec, "env": {}, "image": None, "environment": environment})
 

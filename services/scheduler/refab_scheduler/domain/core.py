@@ -93,7 +93,7 @@ class SchedulerCore(Core):
         self._actions = JobActions(self.store, self.allocations, self._outcomes)
         self.advance_reservations = AdvanceReservations(self, self.queues)
         self._add_reservation_parts()
-        self._recovery = BackupRecovery(self, self.store, self.allocations, self._outcomes)
+        self.recovery = BackupRecovery(self, self.store, self.allocations, self._outcomes)
         of_jobs = (self.store, self._keys, self._reserved_ids, self._workflows, self.rescues, self._actions)
         self._job_commands = JobCommands(self, *of_jobs, self.namespaces, self.plugins)
         self.add_handlers_of(self._job_commands)
@@ -206,14 +206,14 @@ class SchedulerCore(Core):
         self.image_reads.finish(notice)
 
     def resume_from_backup(self, restoration: Restoration) -> None:
-        self._recovery.skip_numbers(restoration)
+        self.recovery.skip_numbers(restoration)
         super().resume_from_backup(restoration)
         for id in list(self._reserved_ids.reservations):  # Any of them may have been used since.
             self._reserved_ids.reservations.drop(id)
         for workflow in self._workflows.running:
-            self._recovery.workflows.put(workflow, True)
+            self.recovery.workflows.put(workflow, True)
         self._region_reservations.end_where(lambda reservation: True, frees_room=False)
-        for node in self._recovery.hold_everything(restoration):
+        for node in self.recovery.hold_everything(restoration):
             self._update_node(node)
 
     def hold_subject_of(self, event: Message, problem: str) -> None:
@@ -259,7 +259,7 @@ class SchedulerCore(Core):
     @handles
     def workflow_finished(self, event: workflows.WorkflowFinished) -> None:
         self._workflows.running.drop(event.workflow)
-        self._recovery.workflows.drop(event.workflow)
+        self.recovery.workflows.drop(event.workflow)
         self._dependencies.target_ended(int(event.workflow), event.state)
 
     @handles
@@ -274,13 +274,13 @@ class SchedulerCore(Core):
             self._workflows.refuse(event, Reason(code="refused", message=str(refusal)))
         else:
             self._workflows.add(event, submitted.id)
-            if event.workflow in self._recovery.workflows:
+            if event.workflow in self.recovery.workflows:
                 self.store.hold_after_restore(self.store.submissions[submitted.id])
 
     @handles
     def workflow_changed(self, event: workflows.WorkflowChanged) -> None:
         if event.action == "release":
-            self._recovery.workflows.drop(event.workflow)
+            self.recovery.workflows.drop(event.workflow)
         for submission in self._workflows.affected_by(event):
             self._actions.apply(event.action, submission, submission.indexes, event.user, event.stop)
             if event.action == "hold":
@@ -293,7 +293,7 @@ class SchedulerCore(Core):
         self._update_node(event.node)
 
     def _update_node(self, node: Node) -> None:
-        node = self._recovery.withhold_until_reported(node)
+        node = self.recovery.withhold_until_reported(node)
         was_stopped = node.name in self._nodes.row and self._nodes[node.name].node.state == "stopped"
         self.allocations.note_features(node)
         suits_other_jobs = self._nodes.update(self._node_records.put(node.name, node))
@@ -315,7 +315,7 @@ class SchedulerCore(Core):
     @handles
     def node_removed(self, event: events.NodeRemoved) -> None:
         """The node stays in the cache until the next `reindex`. It is kept for good if a record still names it."""
-        self._recovery.nodes.drop(event.node)
+        self.recovery.nodes.drop(event.node)
         self._nodes.removed.add(event.node)
         self._reservation_lifecycle.note_node_change(event.node)
         is_clearing = any(event.node in queue.record.clearing for queue in self._pass.clearing.values())
@@ -366,7 +366,7 @@ class SchedulerCore(Core):
         if job := self.allocations.reported_job(event.job, event.ticket, event.node):
             self._outcomes.started(job, event)
         else:
-            self._recovery.take_start(event)
+            self.recovery.take_start(event)
 
     @handles
     def job_exited(self, event: events.JobExited) -> None:
@@ -375,7 +375,7 @@ class SchedulerCore(Core):
                 self.allocations.early.pause()
             self._outcomes.exited(job, event)
         else:
-            self._recovery.take_exit(event)
+            self.recovery.take_exit(event)
 
     @handles
     def job_suspended(self, event: events.JobSuspended) -> None:
@@ -393,5 +393,5 @@ class SchedulerCore(Core):
 
     @handles
     def work_reported(self, event: events.WorkReported) -> None:
-        if node := self._recovery.take_report(event):
+        if node := self.recovery.take_report(event):
             self._update_node(node)

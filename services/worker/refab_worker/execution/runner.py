@@ -19,6 +19,7 @@ from refab_common.contracts.usage import Overuse
 from refab_common.system.sockets import socket_folder
 from refab_worker.devices.access import DeviceAccess, DeviceGrant
 from refab_worker.domain.notices import Exit, LauncherReported
+from refab_worker.execution.job_tokens import JobTokens
 from refab_worker.execution.journal import CurrentJob, Journal
 from refab_worker.execution.launcher_connection import INHERITED_MARKS, LauncherConnection, own_variables
 from refab_worker.execution.orphans import RUNNER_MARK, end_orphans
@@ -48,6 +49,7 @@ class RunnerContext:
     usage: UsageSender
     files: FileCache
     access: DeviceAccess
+    job_tokens: JobTokens
     start_task: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
     source: Callable[[], str]
     """Returns the worker's name on the bus, which is known only once its database is open."""
@@ -89,6 +91,7 @@ class AllocationRunner:
     def _serve(self, grant: DeviceGrant) -> None:
         # Marks are environment variables by which a supervisor or a later worker finds these processes.
         variables = {**grant.variables, **own_variables(*INHERITED_MARKS), RUNNER_MARK: self._mark}
+        variables |= self._context.job_tokens.variables
         paths = (self.journal.path, self.address, self._context.spool.folder)
         self.connection.order_first("serve", *map(str, paths), variables, grant.cgroups, grant.sockets)
 
@@ -136,6 +139,8 @@ class AllocationRunner:
             "unix_user": program.unix_user,
             "allow_root": self._context.allow_root_jobs,
         }
+        if self.connection.can_exec:  # A launcher of the first release would fail on the field.
+            description["job_tokens"] = self._context.job_tokens.by_job(batch.runs)
         return "run", description, [(run.ticket, run.job, run.attempt) for run in batch.runs]
 
     def read_journal(self) -> None:

@@ -72,6 +72,8 @@ class Attempt:
             own = {b"REFAB_JOB_ID": self._job.encode(), b"REFAB_ATTEMPT": b"%d" % self._number}
             if index := self._job.partition(".")[2]:
                 own[b"REFAB_ARRAY_INDEX"] = index.encode()
+            if program.job_tokens:
+                own[b"REFAB_JOB_TOKEN"] = program.job_tokens[self._job].encode()
             variables = program.job_variables(allocation_variables, user) | own
             files = self._file_actions(stdin or null)
             if b"REFAB_SCRIPT" in variables:  # A batch script makes the folder, but cannot remove it after a SIGKILL.

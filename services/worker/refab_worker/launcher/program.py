@@ -56,6 +56,8 @@ class Program(SimpleNamespace):
     """The name under which the monitor learns the memory use of similar jobs."""
     unix_user: str | None = None
     allow_root: bool = False
+    job_tokens: dict[str, str] | None = None
+    """The credential of each job's attempt, by the job's id."""
     _variables: dict[bytes, bytes] | None = None
     _executable: str | None = None
 

@@ -190,7 +190,7 @@ def _mount(folder: str) -> str:
 def _variable_names(program: Program, access: ContainerAccess) -> list[str]:
     """The variables to pass into the container. Only their names go on the command line, which any user can read."""
     names = {"REFAB_JOB_ID", "REFAB_ATTEMPT", "REFAB_ARRAY_INDEX", "REFAB_SCRIPT_FOLDER"}
-    names.update(program.variables, access.variables)
+    names.update(("REFAB_JOB_TOKEN", "REFAB_JOB_GATEWAY", "REFAB_JOB_CA"), program.variables, access.variables)
     if access.environment:
         names.update(json.loads(access.environment.read_bytes()))
     return sorted(name for name in names if name.isidentifier() and not name.startswith(NOT_FOR_A_CONTAINER))

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from refab_common.contracts.base import Duration, Model, Name, Text, Time, UserModel
+from refab_common.contracts.base import LEFT_OUT_IF_NONE, Duration, Model, Name, Text, Time, UserModel
 from refab_common.contracts.policy import DEFAULT_NAMESPACE
 from refab_common.errors import BadInput
 from refab_common.names import TOKEN_PREFIX as TOKEN_PREFIX
@@ -68,4 +68,6 @@ class NewToken(Token):
 class Identity(Model):
     user: User
     token: Token | None
-    """None for the gateway's own REFAB_TOKEN."""
+    """None for the gateway's own REFAB_TOKEN, and for a job token."""
+    job: Annotated[str | None, LEFT_OUT_IF_NONE] = None
+    """For a job token, the id of its job. `user` then has the token's role and namespace."""

@@ -47,7 +47,7 @@ class ExecInput(OpeningInput):
     """The command, and the rows and columns of its terminal if it is to have one."""
 
 
-@group.post("/jobs/{id}/exec", role="user")
+@group.post("/jobs/{id}/exec", role="user", refuses_job_tokens=True)
 async def exec_command(id: JobId, body: ExecInput, backend: CurrentBackend, caller: CurrentCaller) -> OpenedChannel:
     """Start a command inside a running job, and open a channel to it.
 
@@ -63,7 +63,7 @@ class ForwardInput(OpeningInput):
     port: Port
 
 
-@group.post("/jobs/{id}/forward", role="user")
+@group.post("/jobs/{id}/forward", role="user", refuses_job_tokens=True)
 async def forward(id: JobId, body: ForwardInput, backend: CurrentBackend, caller: CurrentCaller) -> OpenedChannel:
     """Open a channel to a TCP port of a running job.
 
@@ -72,7 +72,7 @@ async def forward(id: JobId, body: ForwardInput, backend: CurrentBackend, caller
     return await _open(backend, caller, id, body.key, body.port)
 
 
-@group.get("/jobs/{id}/ports", role="user")
+@group.get("/jobs/{id}/ports", role="user", refuses_job_tokens=True)
 async def list_ports(id: JobId, backend: CurrentBackend, caller: CurrentCaller) -> ListeningPorts:
     """List the TCP ports on which a running job listens.
 
@@ -88,7 +88,7 @@ class ReadChannelInput(RouteInput):
     sequence: int = Field(ge=0, lt=2**63)
 
 
-@group.get("/channels/{id}", role="user")
+@group.get("/channels/{id}", role="user", refuses_job_tokens=True)
 async def read_channel(
     id: str, query: FromQuery[ReadChannelInput], backend: CurrentBackend, caller: CurrentCaller
 ) -> ChannelOutput:
@@ -101,7 +101,7 @@ async def read_channel(
     return await worker.call(backend, call, ChannelOutput)
 
 
-@group.post("/channels/{id}", role="user")
+@group.post("/channels/{id}", role="user", refuses_job_tokens=True)
 async def write_channel(
     id: str, body: channels.ChannelInput, backend: CurrentBackend, caller: CurrentCaller
 ) -> Written:
@@ -113,7 +113,7 @@ async def write_channel(
     return await worker.call(backend, channels.WriteChannel(channel=channel, caller=caller.name, input=body), Written)
 
 
-@group.post("/channels/{id}/close", role="user")
+@group.post("/channels/{id}/close", role="user", refuses_job_tokens=True)
 async def close_channel(id: str, backend: CurrentBackend, caller: CurrentCaller) -> Done:
     """Close a channel, which ends its command or its connection.
 

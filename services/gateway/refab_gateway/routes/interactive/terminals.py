@@ -18,7 +18,7 @@ class ReadTerminalInput(RouteInput):
     """Where to go on reading, and for how many seconds to wait for output."""
 
 
-@group.get("/jobs/{id}/terminal", role="user")
+@group.get("/jobs/{id}/terminal", role="user", refuses_job_tokens=True)
 async def read(
     id: JobId, query: FromQuery[ReadTerminalInput], backend: CurrentBackend, caller: CurrentCaller
 ) -> TerminalChunk:
@@ -39,7 +39,7 @@ class WriteTerminalInput(RouteInput):
     model_config = WriteTerminal.model_config
 
 
-@group.post("/jobs/{id}/terminal", role="user")
+@group.post("/jobs/{id}/terminal", role="user", refuses_job_tokens=True)
 async def write(id: JobId, body: WriteTerminalInput, backend: CurrentBackend, caller: CurrentCaller) -> Done:
     """Type on a job's terminal.
 

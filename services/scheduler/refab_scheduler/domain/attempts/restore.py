@@ -72,6 +72,10 @@ class BackupRecovery:
         counters.allocation += skipped
         self._last_restore.put("this", LastRestore(restoration.id, counters.ticket + 1))
 
+    def is_from_before_restore(self, ticket: int) -> bool:
+        last = self._last_restore.get("this")
+        return last is not None and ticket < last.first_ticket
+
     def hold_everything(self, restoration: Restoration) -> list[Node]:
         """Hold every job and forget every allocation. Returns the nodes, as the inventory has them."""
         active = [job for job in self._store.records.values() if job.is_active]

@@ -11,6 +11,7 @@ from typing import TypeVar, get_args
 from refab_common.contracts.base import Reason
 from refab_common.contracts.files import OfAttempt
 from refab_common.contracts.jobs import Attempt, Job, JobSpec, State, parse_job_id
+from refab_common.contracts.requests.job_tokens import GetRunningAttempt, RunningAttempt
 from refab_common.contracts.requests.scheduler import (
     AttemptPage,
     Counts,
@@ -266,6 +267,16 @@ class JobViews(ArchiveViews):
             raise Refused(f"attempt {query.attempt} of job {query.job} is over, or is not on node {query.node}")
         shown = self.latest(query.job).with_latest(1)
         return shown.model_copy(update={"spec": shown.spec.with_slurm_id(shown.slurm_id or 0)})
+
+    def running_attempt(self, query: GetRunningAttempt) -> RunningAttempt:
+        job = self._store.records.get(query.job)
+        if not (job and job.allocation_id and job.ticket == query.ticket):
+            raise Refused(f"that attempt of job {query.job} is over")
+        shown = self.latest(query.job)
+        node = self._allocations.by_id[job.allocation_id].resources.node
+        return RunningAttempt(
+            job=job.id, node=node, owner=shown.owner, unix_user=shown.unix_user, namespace=shown.namespace
+        )
 
     def _finish(self, read: ArchiveRead[Result]) -> Result:
         return read(ArchiveViews(self.archive))
