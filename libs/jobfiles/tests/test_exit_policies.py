@@ -3,6 +3,7 @@
 import pytest
 
 from refab_common.errors import BadInput
+from refab_simulator.machine import Behaviour
 
 HOLD_ON_FAILURE = "on_exit_hold = (ExitBySignal == True) || (ExitCode != 0)\n"
 
@@ -18,7 +19,7 @@ def spec_of(read):
 @pytest.fixture
 def submit(cluster, spec_of):
     cluster.add_node("n1", cpus=4)
-    return lambda *lines: cluster.submit(**spec_of(*lines).model_dump(exclude_defaults=True))
+    return lambda *lines: cluster.submit_spec(spec_of(*lines), Behaviour()).id
 
 
 @pytest.mark.parametrize(
