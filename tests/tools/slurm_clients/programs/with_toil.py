@@ -1,0 +1,32 @@
+"""A Toil workflow that divides 60 by each of the given divisors in a job of its own, and adds up the quotients."""
+
+import json
+import os
+from pathlib import Path
+
+from toil.common import Toil
+from toil.job import Job
+
+RESOURCES = {"cores": 1, "memory": "700Mi", "disk": "1Mi"}
+
+
+def divide_sixty(divisor):
+    return 60 // divisor, os.environ["REFAB_JOB_ID"]
+
+
+def add_up(results):
+    return {"sum": sum(quotient for quotient, _ in results), "jobs": [job for _, job in results]}
+
+
+def fan_out(job, divisors):
+    results = [job.addChildFn(divide_sixty, divisor, **RESOURCES).rv() for divisor in divisors]
+    return job.addFollowOnFn(add_up, results, **RESOURCES).rv()
+
+
+if __name__ == "__main__":
+    parser = Job.Runner.getDefaultArgumentParser()
+    parser.add_argument("--divisors", type=int, nargs="+")
+    options = parser.parse_args()
+    with Toil(options) as toil:
+        report = toil.start(Job.wrapJobFn(fan_out, options.divisors, **RESOURCES))
+    Path("report.json").write_text(json.dumps(report))

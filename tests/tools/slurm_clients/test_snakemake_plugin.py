@@ -1,0 +1,51 @@
+"""Snakemake with its Slurm plugin, which runs each job of a rule as a Slurm job."""
+
+import signal
+
+from support.slurm_clients import PROGRAMS, TIMEOUT_SECONDS
+from support.waiting import wait_until
+
+TOOL = "snakemake"
+SNAKEMAKE = [
+    *("snakemake", "--snakefile", PROGRAMS / "Snakefile", "--executor=slurm", "--jobs=4"),
+    *("--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"),
+]
+
+
+def test_rules_run_as_jobs_with_their_resources(tool):
+    assert tool.run(*SNAKEMAKE, "--slurm-efficiency-report", "total", "ranks") == 0
+
+    jobs = tool.ended_jobs()
+    assert {job.state for job in jobs} == {"succeeded"}
+    parts = dict(line.split() for line in (tool.folder / "total").read_text().splitlines())
+    assert list(parts) == ["1", "2"]
+    assert len(set(parts.values()) & {job.id for job in jobs}) == 2
+    assert (jobs[-1].spec.cpus, jobs[-1].spec.memory_bytes, jobs[-1].spec.time_limit) == (2, 900 * 2**20, 300)
+    assert (tool.folder / "ranks").read_text() == "0\n1\n2\n3\n"
+    (report,) = tool.folder.glob("efficiency_report_*.csv")
+    print(report.read_text())
+
+
+def test_the_jobs_of_a_rule_run_as_an_array(tool):
+    assert tool.run(*SNAKEMAKE, "--slurm-array-jobs=part", "--slurm-status-command=squeue", "part.1", "part.2") == 0
+
+    first, second = tool.ended_jobs()
+    assert second.is_in_array_of(first)
+    assert {(tool.folder / f"part.{n}").read_text().split()[1] for n in (1, 2)} == {first.id, second.id}
+
+
+def test_a_failed_job_fails_the_workflow(tool):
+    assert tool.run(*SNAKEMAKE, "never") == 1
+
+    (job,) = tool.ended_jobs()
+    assert job.state == "failed"
+    assert f"SLURM-job '{job.id}' failed, SLURM status is: 'FAILED'" in tool.output()
+
+
+def test_an_interrupt_cancels_the_running_job(tool):
+    with tool.started(*SNAKEMAKE, "later") as process:
+        wait_until((tool.folder / "started").exists, "the rule to start", TIMEOUT_SECONDS)
+        process.send_signal(signal.SIGINT)
+        process.wait(TIMEOUT_SECONDS)
+
+    assert [job.state for job in tool.ended_jobs()] == ["cancelled"]
