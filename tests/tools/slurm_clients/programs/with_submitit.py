@@ -29,7 +29,12 @@ def final_state(job):
 def outcome(job):
     state = final_state(job)
     error = job.exception()
-    return {"id": job.job_id, "state": state, "error": error and str(error), "results": None if error else job.results()}
+    return {
+        "id": job.job_id,
+        "state": state,
+        "error": error and str(error),
+        "results": None if error else job.results(),
+    }
 
 
 def divide_sixty(divisor):
