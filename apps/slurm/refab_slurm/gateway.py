@@ -19,6 +19,10 @@ class Gateway(Connection):
     def get(self, path: str, **query: object) -> Json:
         return self._send("GET", with_query(path, **query), None)
 
+    def read(self, path: str, **query: object) -> bytes:
+        """Returns the reply of a route that gives bare bytes, such as a job's output."""
+        return self._transport.call("GET", with_query(path, **query), retry_timeout=CALL_RETRY_TIMEOUT)
+
     def post(self, path: str, body: Json, patience: float = 0) -> Json:
         """`patience` is for how many seconds the gateway may wait before it answers."""
         return self._send("POST", path, json.dumps(body).encode(), patience)

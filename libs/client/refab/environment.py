@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 
 from refab_common.errors import BadInput
-from refab_common.names import checked_name
+from refab_common.names import TORCH_VARIABLES, checked_name
 from refab_common.system.secret_variables import without_secrets
 
 # A job that submits another one must not pass on the variables that describe itself.
@@ -48,6 +48,8 @@ def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, st
     if export not in ("all", "none"):
         raise BadInput(f"export is all or none, not {export!r}")
     inherited = without_secrets() if export == "all" else {}
+    if "REFAB_GANG_RANK" in inherited:
+        inherited = {name: value for name, value in inherited.items() if name not in TORCH_VARIABLES}
     kept = {name: value for name, value in inherited.items() if name and not _VARIABLES_NOT_INHERITED.fullmatch(name)}
     # A caller may pass all of `os.environ` as `env`, and this job's token must not be stored with another job.
     return kept | {name: value for name, value in (env or {}).items() if name != "REFAB_JOB_TOKEN"}

@@ -10,6 +10,12 @@ TOKEN_PREFIX = "refab_"
 LARGEST_COUNT = 1024
 """How many instances of one function or attached resource can be named."""
 
+TORCH_VARIABLES = (
+    *("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "NODE_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    *("PET_MASTER_ADDR", "PET_MASTER_PORT", "PET_NODE_RANK", "PET_NNODES"),
+)
+"""The variables that a member of a gang gets for PyTorch and `torchrun`."""
+
 
 def checked_name(value: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.+-]{0,127}", value):

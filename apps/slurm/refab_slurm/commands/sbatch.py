@@ -68,7 +68,7 @@ def run(arguments: list[str]) -> int:
         _print_warnings(problems.warnings)
         return check_job(path, job)
 
-    gateway, submitted = _submit(path, job, given["account"], problems)
+    gateway, submitted = submit_batch_job(path, job, given["account"], problems)
     if given["quiet"] is None:
         print(
             submitted["id"] if given["parsable"] is not None else f"Submitted batch job {submitted['id']}", flush=True
@@ -114,7 +114,7 @@ def _override(options: SbatchOptions, line: CommandLine) -> None:
     options.override({name: value for name, value in line.options.items() if name != "wrap"}, COMMAND_LINE)
 
 
-def _submit(path: Path, job: BatchJob, account: str | None, problems: Problems) -> tuple[Gateway, Json]:
+def submit_batch_job(path: Path, job: BatchJob, account: str | None, problems: Problems) -> tuple[Gateway, Json]:
     try:
         gateway = Gateway()
         namespace = Site(gateway).namespace_of(account) if account else None

@@ -1,12 +1,13 @@
 """`srun` runs a step: it starts tasks on the nodes of its job, and waits for them."""
 
+import os
 import resource
 import signal
 from collections.abc import Mapping
 
 from refab_common.errors import BadInput, Refused
 from refab_jobfiles.sbatch.values import parse_count
-from refab_slurm.steps.allocation import Allocation, find_allocation
+from refab_slurm.steps.allocation import Allocation, RemoteAllocation, find_allocation
 from refab_slurm.steps.launch import MPI_TYPES, StepPlan
 from refab_slurm.steps.layout import StepRequest, lay_out
 from refab_slurm.steps.nodes import own_environment
@@ -29,11 +30,20 @@ def run(arguments: list[str]) -> int:
     if not options.command:
         raise BadInput("No command given to execute.")
     job = options.given.get("jobid")
-    if job not in (None, environment.get("SLURM_JOB_ID"), environment.get("REFAB_JOB_ID")):
+    allocation = find_allocation(environment)
+    if job and not (allocation and job in (environment.get("SLURM_JOB_ID"), environment.get("REFAB_JOB_ID"))):
         raise Refused(f"--jobid: srun starts steps only in its own job; use `refab exec {job} -- COMMAND`")
-    if allocation := find_allocation(environment):
-        return run_step(options, environment, allocation)
-    raise Refused("srun runs only inside a batch script")
+    return run_step(options, environment, allocation) if allocation else _run_in_new_job(options)
+
+
+def _run_in_new_job(options: SrunOptions) -> int:
+    from refab_slurm.commands.salloc import InteractiveJob  # A step inside a job does not need the client.
+
+    with InteractiveJob("srun", {"job-name": os.path.basename(options.command[0])} | options.for_new_job) as job:
+        for name in ("time", "exclusive", "nodelist", "exclude"):  # They were meant for the job.
+            options.given.pop(name, None)
+        job.status = run_step(options, job.environment, RemoteAllocation(job.environment))
+    return job.status
 
 
 def run_step(options: SrunOptions, environment: Mapping[str, str], allocation: Allocation) -> int:

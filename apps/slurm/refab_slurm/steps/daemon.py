@@ -34,6 +34,11 @@ CANDIDATE_PORTS = 8
 ADVICE = "the job's nodes must be able to reach each other; see `address` in the settings of each worker"
 
 
+def attempt_key(secret: str, job: str, attempt: str) -> str:
+    """Each attempt has a key of its own, so that a process left from an earlier one cannot join it."""
+    return sign(secret, f"{job} {attempt}".encode()).hex()
+
+
 def run_in_fork(work: Callable[[], object]) -> int:
     """Returns the pid of a new process that does the work and exits."""
     if pid := os.fork():
@@ -67,18 +72,18 @@ class StepDaemon:
         self._peers: list[Channel] = []
         """The first node has a connection to each of the others, and each of those has one to the first."""
         self._folder = environment["REFAB_SCRIPT_FOLDER"]
-        attempt = f"{environment['REFAB_JOB_ID'].partition('.')[0]} {environment['REFAB_ATTEMPT']}"
-        self.key = sign(environment.pop("REFAB_STEP_SECRET"), attempt.encode()).hex()
+        self._job = environment["REFAB_JOB_ID"].partition(".")[0]
+        self._key = attempt_key(environment.pop("REFAB_STEP_SECRET"), self._job, environment["REFAB_ATTEMPT"])
         addresses = environment.get("REFAB_GANG_PEERS", self._node.address).split(",")
         # The `srun` of an `salloc` runs on the user's own machine.
         is_client_here = environment.get("REFAB_STEP_CLIENT", socket.gethostname()) == socket.gethostname()
         is_one_machine = len(set(addresses)) == 1 or all(address.startswith("127.") for address in addresses)
-        self.is_loopback_only = is_one_machine and is_client_here
-        self._first_address = "127.0.0.1" if self.is_loopback_only else addresses[0]
+        self._is_loopback_only = is_one_machine and is_client_here
+        self._first_address = "127.0.0.1" if self._is_loopback_only else addresses[0]
 
     def _candidate_ports(self) -> list[int]:
         """All nodes derive the same ports from the key. The first node listens on the first one that is free."""
-        digests = (sign(self.key, b"port %d" % number) for number in range(CANDIDATE_PORTS))
+        digests = (sign(self._key, b"port %d" % number) for number in range(CANDIDATE_PORTS))
         return [PORTS[int.from_bytes(digest) % len(PORTS)] for digest in digests]
 
     # The first node
@@ -101,14 +106,14 @@ class StepDaemon:
                     observed[0] = peer.socket.getsockname()[0].removeprefix("::ffff:")
         positions = range(self._node_count)
         nodes = with_listed_names([joined[at] for at in positions], [observed[at] for at in positions])
-        self._set_nodes([node._replace(address="127.0.0.1") for node in nodes] if self.is_loopback_only else nodes)
+        self._set_nodes([node._replace(address="127.0.0.1") for node in nodes] if self._is_loopback_only else nodes)
         for peer in self._peers:
             peer.send("nodes", nodes=self._nodes)
 
     def _listen_on_a_candidate(self) -> Listener:
         for port in self._candidate_ports():
             with suppress(OSError):
-                return Listener(port, self.key, self.is_loopback_only)
+                return Listener(port, self._key, self._is_loopback_only)
         raise RefabError(f"the step daemon on {self._node.name} found no free port")
 
     def serve_in_background(self) -> None:
@@ -132,7 +137,7 @@ class StepDaemon:
 
     def join_and_serve(self) -> None:
         """Returns when the batch script has ended."""
-        self._listener = Listener(0, self.key, self.is_loopback_only)
+        self._listener = Listener(0, self._key, self._is_loopback_only)
         first = self._connect_to_first()
         self._peers.append(first)
         first.send("join", position=self.position, node=self._node._replace(port=self._listener.port))
@@ -154,7 +159,7 @@ class StepDaemon:
             # The first port is nearly always the right one, and its daemon may just not have started yet.
             for port in self._candidate_ports()[: 1 + int(waited / 3)]:
                 try:
-                    return connect(self._first_address, port, self.key, timeout=5)
+                    return connect(self._first_address, port, self._key, timeout=5)
                 except OSError as error:
                     if waited > JOIN_SECONDS:
                         problem = f"{self._node.name} cannot reach {self._first_address} ({error})"
@@ -171,9 +176,9 @@ class StepDaemon:
             "SLURM_NODELIST": names,
             "SLURMD_NODENAME": nodes[self.position].listed_name,
             "SLURM_JOB_CPUS_PER_NODE": format_node_counts(node.cpus for node in nodes),
-            "REFAB_JOB_ID": self.environment["REFAB_JOB_ID"].partition(".")[0],
+            "REFAB_JOB_ID": self._job,
             "REFAB_STEP_DAEMON": f"{nodes[0].address} {nodes[0].port}",
-            "REFAB_STEP_KEY": self.key,
+            "REFAB_STEP_KEY": self._key,
         }
         for name in ("REFAB_ARRAY_INDEX", "REFAB_GANG_RANK", "REFAB_GANG_SIZE", "REFAB_GANG_PEERS"):
             self.environment.pop(name, None)

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from refab_common.errors import BadInput
 from refab_common.slurm_lists import format_node_counts
+from refab_common.system.secret_variables import without_secrets
 from refab_jobfiles.sbatch.values import parse_count
 from refab_slurm.steps.allocation import Allocation
 from refab_slurm.steps.channel import Message
@@ -49,7 +50,7 @@ class StepPlan:
         if not mpi.startswith(MPI_TYPES):
             raise BadInput(f"--mpi: the types are {', '.join(MPI_TYPES)}")
         # A single task is a world of one rank in any case, and may be a script that calls `mpirun`.
-        self._offers_pmi = mpi != "none" and request.tasks > 1
+        self._offers_pmi = mpi != "none" and request.tasks > 1 and "external-launcher" not in options
         self._commands = _read_commands(options.command, request.tasks) if "multi-prog" in options else {}
         self._variables = _exported(options.given.get("export", "ALL"), environment) | self._step_variables()
 
@@ -106,7 +107,8 @@ class StepPlan:
     def _task(self, share: NodeShare, rank: int, local: int, terminal_size: Sequence[int] | None) -> Message:
         variables = {"SLURM_PROCID": rank, "SLURM_LOCALID": local, "REFAB_STEP_ID": self.number}
         if self._offers_pmi:
-            variables |= {"PMI_RANK": rank, "PMI_SIZE": self.task_count}
+            # Without the version, MPICH refuses to choose between PMI and the variables of `PmixDetector`.
+            variables |= {"PMI_RANK": rank, "PMI_SIZE": self.task_count, "MPIR_CVAR_PMI_VERSION": 1}
         return {
             "rank": rank,
             "command": self._commands.get(rank, self._options.command),
@@ -171,7 +173,8 @@ def _exported(export: str, environment: Mapping[str, str]) -> dict[str, str]:
     for name, is_set, value in (word.partition("=") for word in words):
         if is_set or name in environment:
             variables[name] = value if is_set else environment[name]
-    return {name: value for name, value in variables.items() if not _OF_AN_OUTER_STEP.match(name)}
+    # A job never gets its user's token. Each node adds the job's own credentials again.
+    return {name: value for name, value in without_secrets(variables).items() if not _OF_AN_OUTER_STEP.match(name)}
 
 
 def _read_commands(command: Sequence[str], task_count: int) -> dict[int, list[str]]:

@@ -59,7 +59,7 @@ def with_listed_names(nodes: Sequence[JobNode], observed: Sequence[str]) -> list
 
     `observed` has for each node the IP address at its end of its connection to the first node.
     """
-    is_one_machine = len({node.address for node in nodes}) == 1
+    is_one_machine = len(nodes) > 1 and len({node.address for node in nodes}) == 1
     result: dict[str, JobNode] = {}
     for position, (node, ip) in enumerate(zip(nodes, observed, strict=True)):
         addresses = resolve(node.address)

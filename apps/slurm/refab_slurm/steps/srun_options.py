@@ -1,5 +1,6 @@
 """Reads the options of `srun`, and turns them into what its step asks of the job."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from math import ceil
@@ -66,6 +67,9 @@ _REFUSED = """
 """
 PARSER = OptionParser(_OF_A_STEP + _ONLY_OF_A_STEP + _ONLY_OF_A_JOB + _REFUSED, HELP)
 
+MPI_DAEMONS = ("orted", "prted", "hydra_pmi_proxy", "hydra_bstrap_proxy")
+"""`mpirun` starts one of these on each node, and that starts the ranks. Only newer versions say so with an option."""
+
 _FROM_VARIABLES = {
     "SRUN_CPUS_PER_TASK": "cpus-per-task",
     "SLURM_DISTRIBUTION": "distribution",
@@ -99,6 +103,8 @@ class SrunOptions:
         """The options with which `srun` asks for a job, if it is not in one."""
         inherited = {option: environment[name] for name, option in _FROM_VARIABLES.items() if environment.get(name)}
         self.given = inherited | line.options
+        if self.command and os.path.basename(self.command[0]) in MPI_DAEMONS:
+            self.given["external-launcher"] = ""
         if refused := _long_names(_REFUSED) & line.options.keys():
             raise BadInput(f"--{min(refused)} is not supported")
         if ":" in self.command[1:] or self.command[:1] == [":"]:

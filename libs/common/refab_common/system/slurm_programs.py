@@ -14,7 +14,19 @@ from pathlib import Path
 
 from refab_common.system.atomic_files import write_atomically
 
-PROGRAMS = ("sacct", "sacctmgr", "sbatch", "scancel", "scontrol", "sinfo", "slurmstepd", "squeue", "srun", "sshare")
+PROGRAMS = (
+    "sacct",
+    "sacctmgr",
+    "salloc",
+    "sbatch",
+    "scancel",
+    "scontrol",
+    "sinfo",
+    "slurmstepd",
+    "squeue",
+    "srun",
+    "sshare",
+)
 FOLDER_PREFIX = "refab-slurm-"
 LONGEST_INTERPRETER_LINE = 127
 """Older kernels cut off a longer `#!` line."""

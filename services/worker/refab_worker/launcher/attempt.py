@@ -9,6 +9,7 @@ from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choo
 from refab_worker.launcher import processes
 from refab_worker.launcher.device_sockets import DeviceSockets
 from refab_worker.launcher.exec_commands import ExecCommands, ExecRequest, JobContext, refuse
+from refab_worker.launcher.gang_variables import torch_variables
 from refab_worker.launcher.gauges import Gauge
 from refab_worker.launcher.limits import NEVER, Limits
 from refab_worker.launcher.meter import Meter
@@ -75,6 +76,8 @@ class Attempt:
             if program.job_tokens:
                 own[b"REFAB_JOB_TOKEN"] = program.job_tokens[self._job].encode()
             variables = program.job_variables(allocation_variables, user) | own
+            if b"REFAB_GANG_RANK" in variables:
+                variables |= torch_variables(variables, program.environment)
             files = self._file_actions(stdin or null)
             if b"REFAB_SCRIPT" in variables:  # A batch script makes the folder, but cannot remove it after a SIGKILL.
                 self._script_folder = (f"/tmp/refab-script-{os.urandom(12).hex()}", user)

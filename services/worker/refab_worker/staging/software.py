@@ -17,6 +17,7 @@ import psutil
 from refab_common.contracts.files import CONDA, CONTAINER, is_image_path
 from refab_common.contracts.jobs import JobSpec, Program
 from refab_common.errors import BadInput
+from refab_common.names import TORCH_VARIABLES
 from refab_common.system.secret_variables import without_secrets
 from refab_common.system.unix_users import UnixUser, acting_as
 from refab_devices.hdl.tools import tool_labels
@@ -191,6 +192,8 @@ def _variable_names(program: Program, access: ContainerAccess) -> list[str]:
     """The variables to pass into the container. Only their names go on the command line, which any user can read."""
     names = {"REFAB_JOB_ID", "REFAB_ATTEMPT", "REFAB_ARRAY_INDEX", "REFAB_SCRIPT_FOLDER"}
     names.update(("REFAB_JOB_TOKEN", "REFAB_JOB_GATEWAY", "REFAB_JOB_CA"), program.variables, access.variables)
+    if "REFAB_GANG_RANK" in program.variables:
+        names.update(TORCH_VARIABLES)
     if access.environment:
         names.update(json.loads(access.environment.read_bytes()))
     return sorted(name for name in names if name.isidentifier() and not name.startswith(NOT_FOR_A_CONTAINER))

@@ -1,0 +1,56 @@
+"""Gives the members of a gang the variables by which PyTorch and `torchrun` find each other."""
+
+import errno
+import os
+import socket
+import zlib
+
+from refab_worker.launcher.program import CannotStart
+
+PORTS = range(10_000, 20_000)
+"""These are below the ports that Linux gives to outgoing connections, and below those of step daemons."""
+
+
+def torch_variables(variables: dict[bytes, bytes], environment_file: str | None) -> dict[bytes, bytes]:
+    """Returns those that the submitter has not set. A batch script on several nodes gets none, since it has `srun`."""
+    if b"REFAB_TASKS" in variables and variables[b"SLURM_JOB_NUM_NODES"] != b"1":
+        return {}
+    rank, size = variables[b"REFAB_GANG_RANK"], variables[b"REFAB_GANG_SIZE"]
+    address = variables.get(b"MASTER_ADDR") or variables[b"REFAB_GANG_PEERS"].partition(b",")[0]
+    port = variables.get(b"MASTER_PORT") or b"%d" % _choose_port(variables, environment_file)
+    defaults = {
+        b"MASTER_ADDR": address,
+        b"MASTER_PORT": port,
+        b"RANK": rank,
+        b"WORLD_SIZE": size,
+        b"NODE_RANK": rank,
+        # Each member sees only its own GPUs, so it is as if it were alone on its node.
+        b"LOCAL_RANK": b"0",
+        b"LOCAL_WORLD_SIZE": b"1",
+        # `torchrun` takes the defaults of its options from these.
+        b"PET_MASTER_ADDR": address,
+        b"PET_MASTER_PORT": port,
+        b"PET_NODE_RANK": rank,
+        b"PET_NNODES": size,
+    }
+    return {name: value for name, value in defaults.items() if not variables.get(name)}
+
+
+def _choose_port(variables: dict[bytes, bytes], environment_file: str | None) -> int:
+    """All members derive the same port from what they have in common, and the first one checks that it is free.
+
+    If it is not, the attempt is lost, which uses up no retry, and the next attempt has another port.
+    """
+    gang = variables[b"REFAB_JOB_ID"].partition(b".")[0]
+    # The file's name is a digest, which tells apart the gangs of two clusters that share a machine.
+    shared = (gang, variables[b"REFAB_ATTEMPT"], os.fsencode(os.path.basename(environment_file or "")))
+    port = PORTS[zlib.crc32(b" ".join(shared)) % len(PORTS)]
+    if variables[b"REFAB_GANG_RANK"] == b"0":
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind(("", port))
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    raise CannotStart("lost", None, f"its MASTER_PORT, {port}, was in use") from error
+    return port
