@@ -17,7 +17,7 @@ from refab.connection import checked_id
 from refab.submission import choose_namespace, make_environment, working_folder
 from refab_common.contracts.api.accounts import Identity
 from refab_common.contracts.base import Done
-from refab_common.contracts.requests.scheduler import Changed, ChangedWithWarnings, Reserved, Submitted
+from refab_common.contracts.requests.scheduler import Changed, Reserved, Submitted
 from refab_common.errors import BadInput, Refused
 from refab_common.job_options.value_types import JobOrId, Word
 
@@ -133,7 +133,7 @@ class WorkflowCalls(UpdateCalls):
         new_options = {"changes": changes} if changes else {}
         job = self._get_job(id, all_attempts=False)
         if job.workflow != job.id.partition(".")[0]:
-            rescued = self._call(ChangedWithWarnings, f"/jobs/{job.id}/rescue", new_options)
+            rescued = self._call(Changed, f"/jobs/{job.id}/rescue", new_options)
             warning = "it runs as it was submitted; if you have changed its job file or stored inputs, submit it anew"
             return Submitted(id=rescued.id, jobs=rescued.jobs, warnings=rescued.warnings if changes else (warning,))
         if job.workflow != job.id:
@@ -156,7 +156,7 @@ class WorkflowCalls(UpdateCalls):
             check_complete(described)
             body |= self._send_graph(described.nodes, described.rules, workflow=view.id)
             warnings += described.warnings
-        rescued = self._call(ChangedWithWarnings, f"/workflows/{job.id}/rescue", body)
+        rescued = self._call(Changed, f"/workflows/{job.id}/rescue", body)
         return Submitted(id=rescued.id, jobs=rescued.jobs, warnings=(*warnings, *rescued.warnings))
 
     def workflows(self) -> "list[WorkflowView]":

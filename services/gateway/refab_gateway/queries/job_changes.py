@@ -8,7 +8,6 @@ from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.jobs.start_conditions import arrays_awaited_by_index
 from refab_common.contracts.requests.scheduler import (
     Changed,
-    ChangedWithWarnings,
     ChangeJob,
     FindRescuable,
     FindUnsuccessful,
@@ -108,7 +107,7 @@ async def _submit_dependent_job(backend: Backend, command: SubmitJob) -> Submitt
 
 async def rescue_jobs(
     backend: Backend, id: str, changes: SpecChanges | None = None, user: str | None = None
-) -> ChangedWithWarnings:
+) -> Changed:
     """Queues the failed and cancelled jobs of a submission again. A large array is rescued a part at a time."""
     count = 0
     last_index = -1
@@ -127,7 +126,7 @@ async def rescue_jobs(
         last_index = command.last
     if not count:
         raise Refused(f"job {id} has nothing that failed or was cancelled; `refab release {id}` lets a held job run")
-    return ChangedWithWarnings(id=id, jobs=count, warnings=tuple(dict.fromkeys(warnings)))
+    return Changed(id=id, jobs=count, warnings=tuple(dict.fromkeys(warnings)))
 
 
 async def _check_same_indexes(backend: Backend, spec: JobSpec) -> None:

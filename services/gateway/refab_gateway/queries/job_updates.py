@@ -1,7 +1,7 @@
 """Changes the options of jobs. For a workflow, that takes requests to both the workflow service and the scheduler."""
 
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests.scheduler import ChangedWithWarnings
+from refab_common.contracts.requests.scheduler import Changed
 from refab_common.contracts.requests.updates import Updated, UpdatedGroup, UpdateJobs
 from refab_common.contracts.workflows import PreviewWorkflowUpdate, RescueWorkflow, UpdateWorkflow
 from refab_gateway.backend import Backend
@@ -28,7 +28,7 @@ async def update_jobs(backend: Backend, job: Job, command: UpdateJobs) -> Update
     return reply
 
 
-async def rescue_workflow(backend: Backend, command: RescueWorkflow) -> ChangedWithWarnings:
+async def rescue_workflow(backend: Backend, command: RescueWorkflow) -> Changed:
     """Rescues a workflow. If it gets new options, the scheduler's admission plugins first check its jobs with them."""
     warnings: tuple[str, ...] = ()
     if command.changes and (for_jobs := command.changes.without("name")):
@@ -39,4 +39,4 @@ async def rescue_workflow(backend: Backend, command: RescueWorkflow) -> ChangedW
         if jobs.examples:
             check = UpdateJobs(job=command.id, changes=for_jobs, user=command.user or "", workflow_jobs=jobs)
             warnings = (await backend.ask(check)).warnings
-    return ChangedWithWarnings(**dict(await backend.ask(command)), warnings=warnings)
+    return (await backend.ask(command)).model_copy(update={"warnings": warnings})

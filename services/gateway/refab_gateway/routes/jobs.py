@@ -14,7 +14,7 @@ from refab_common.contracts.requests.queue import ListQueue, QueuePage
 from refab_common.contracts.requests.scheduler import (
     AttemptPage,
     AwaitJobs,
-    ChangedWithWarnings,
+    Changed,
     ChangeJob,
     CompactJobPage,
     Explanation,
@@ -271,7 +271,7 @@ async def change(
     body: Annotated[ChangeJobInput, Body(default_factory=ChangeJobInput)],
     backend: CurrentBackend,
     caller: CurrentCaller,
-) -> ChangedWithWarnings:
+) -> Changed:
     """Cancel, hold, release or rescue a job.
 
     The action is `cancel`, `hold`, `release` or `rescue`, and only the job's owner or an operator may ask for it.
@@ -288,4 +288,4 @@ async def change(
     if not caller.is_operator:
         caller.check_may_change(await jobs.get_job(backend, id))
     command = ChangeJob(**dict(body), job=id, action=action, user=caller.name)
-    return ChangedWithWarnings(**dict(await job_changes.change_job(backend, command)))
+    return await job_changes.change_job(backend, command)

@@ -10,7 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from refab_common.contracts.base import Done
 from refab_common.contracts.jobs import parse_job_id
-from refab_common.contracts.requests.scheduler import Changed, ChangedWithWarnings, Reserved, ReserveId
+from refab_common.contracts.requests.scheduler import Changed, Reserved, ReserveId
 from refab_common.contracts.workflows import (
     AddNodes,
     GetGraph,
@@ -140,9 +140,7 @@ class RescueWorkflowInput(RouteInput):
 
 
 @group.post("/workflows/{id}/rescue", role="user")
-async def rescue(
-    id: str, body: RescueWorkflowInput, backend: CurrentBackend, caller: CurrentCaller
-) -> ChangedWithWarnings:
+async def rescue(id: str, body: RescueWorkflowInput, backend: CurrentBackend, caller: CurrentCaller) -> Changed:
     """Run the nodes of a workflow that failed or never ran.
 
     `changes` gives their jobs new options, as an update does.

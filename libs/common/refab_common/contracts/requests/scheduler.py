@@ -165,12 +165,8 @@ class Changed(Model):
 
     id: str
     jobs: int
-
-
-class ChangedWithWarnings(Changed):
-    """The reply to a rescue, with the admission plugins' warnings about its new options."""
-
     warnings: Annotated[tuple[str, ...], LEFT_OUT_IF_EMPTY] = ()
+    """After a rescue or an update, the admission plugins' warnings about the new options."""
 
 
 class ChangeJob(Command[Changed], wire_type="change-job"):
