@@ -156,7 +156,7 @@ def test_an_sbatch_script_asks_for_resources(read):
 #SBATCH -J fit --ntasks=2 -c 3   # it's six
 #SBATCH --mem-per-cpu=1G --time 1-02:03 --gres=gpu:a100:2 --array=1-9%2
 #SBATCH -o logs/%x-%A_%3a.out --dependency=afterok:4:5_1,afternotok:6 --exclude=n[08-09]
-#SBATCH --partition=long --mem-per-cup=1
+#SBATCH --switches=1 --mem-per-cup=1
 echo
 #SBATCH --mem=1
 """
@@ -168,7 +168,7 @@ echo
     assert spec.after == ("ok:4", "ok:5.1", "failed:6")
     assert sorted(described.warnings) == [
         "given:5: --mem-per-cup is not a known option, and is ignored; did you mean --mem-per-cpu?",
-        "given:5: --partition has no meaning here, and is ignored",
+        "given:5: --switches has no meaning here, and is ignored",
         "given:7: #SBATCH --mem=1 comes after the first command, and is ignored, as Slurm does",
     ]
 

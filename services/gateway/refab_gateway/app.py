@@ -40,6 +40,7 @@ from refab_gateway.images.stored import add_stored_image
 from refab_gateway.job_file_cleanup import sweep_job_files
 from refab_gateway.routes.workflows import prepare_task
 from refab_gateway.settings import GatewaySettings
+from refab_gateway.slurm.settings import SlurmSettings
 from refab_gateway.storage.database import GatewayDatabase
 from refab_gateway.storage.event_index import EventIndex
 
@@ -63,6 +64,7 @@ async def serve(stop: asyncio.Event) -> None:
 
 async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
     connections = ConnectionLimits(settings.user_connections, raise_open_file_limit())
+    slurm = from_environment(SlurmSettings)
     folder = runtime.folder_of("gateway")
     files = FileStore(settings.file_store, folder)
     image_operations = LongOperations()
@@ -82,7 +84,9 @@ async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
             ownership = FileOwnership(folder, files)
             addresses = tuple(settings.bus_addresses.replace(",", " ").split())
             index = EventIndex(folder)
-            backend = Backend(bus, runtime, files, accounts, ownership, hosts, index, settings.own_images, addresses)
+            backend = Backend(
+                bus, runtime, files, accounts, ownership, hosts, index, settings.own_images, addresses, slurm
+            )
             tasks.create_task(keep_sessions(runtime, "gateway", database.store_check.watch, streams=[MARKS_STREAM]))
             with suppress(TimeoutError):
                 await asyncio.wait_for(database.store_check.has_reported.wait(), STORE_CHECK_SECONDS)

@@ -18,6 +18,7 @@ from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.hosts import Hosts
 from refab_gateway.filestore.file_ownership import FileOwnership
 from refab_gateway.filestore.store import FileStore
+from refab_gateway.slurm.settings import SlurmSettings
 from refab_gateway.storage.event_index import EventIndex
 
 IMAGE_CHECKS_AT_ONCE = 4
@@ -37,6 +38,7 @@ class Backend:
     allows_own_images: bool
     bus_addresses: tuple[str, ...] = ()
     """Where the workers that join find the bus."""
+    slurm: SlurmSettings = field(default_factory=SlurmSettings)
     changing_namespaces: asyncio.Lock = field(default_factory=asyncio.Lock)
     """A change reads a namespace and writes all of it back, so two changes must not overlap."""
     image_checks: defaultdict[str, asyncio.Semaphore] = field(

@@ -28,6 +28,7 @@ from refab_common.storage.store import Position
 from refab_workflow import archive
 from refab_workflow.domain.core import WorkflowCore, WorkflowSettings
 from refab_workflow.domain.graph import WorkflowGraph
+from refab_workflow.domain.records import Workflow
 from refab_workflow.domain.runner import ReadNodeFile
 from refab_workflow.domain.views import WORKFLOWS_PER_PAGE, WorkflowViews
 
@@ -177,15 +178,19 @@ class Workflows(Service[WorkflowCore]):
         if described.needs_id:
             id = (await self._ask(ReserveId(owner=workflow.owner, namespace=workflow.namespace))).id
             described = await asyncio.to_thread(read, id)
-        nodes = [await self._prepared(node, workflow.owner, workflow.environment) for node in described.nodes]
+        nodes = [await self._prepared(node, workflow) for node in described.nodes]
         return list(reading.notices(effect, described, nodes, secrets.token_hex(16), id))
 
-    async def _prepared(self, node: workflows.Node, owner: str, environment: str | None) -> workflows.Node:
+    async def _prepared(self, node: workflows.Node, workflow: Workflow) -> workflows.Node:
         """The node after the gateway has checked its tasks, looked up their images and stored their variables."""
-        prepared = {
-            step: await self._ask(workflows.PrepareTask(owner=owner, task=task, environment=environment))
-            for step, task in node.unprepared().items()
-        }
+        request = partial(
+            workflows.PrepareTask,
+            owner=workflow.owner,
+            environment=workflow.environment,
+            namespace=workflow.namespace,
+            from_job=workflow.from_job,
+        )
+        prepared = {step: await self._ask(request(task=task)) for step, task in node.unprepared().items()}
         return node.model_copy(update=prepared) if prepared else node
 
     async def _variables(self, digest: str | None) -> dict[str, str]:

@@ -149,6 +149,24 @@ def test_it_changes_only_its_owners_jobs_in_its_namespace(local):
     bea.cancel(job)
 
 
+def test_a_file_that_its_workflow_reads_later_cannot_leave_the_namespace_either(local, tmp_path):
+    job, inside = start(local, local.client)
+    (tmp_path / "write.sub").write_text("executable = /bin/cp\narguments = later.txt later.yaml\nqueue\n")
+    (tmp_path / "later.txt").write_text("command: ['true']\nnamespace: optics\n")
+    (tmp_path / "later.yaml").write_text("command: ['true']\n")
+    (tmp_path / "flow.dag").write_text("JOB write write.sub\nJOB later later.yaml\nPARENT write CHILD later\n")
+    with_job_token = {"REFAB_URL": inside.url, "REFAB_TOKEN": inside.token}
+
+    done = subprocess.run(
+        [*REFAB, "submit", "flow.dag"], cwd=tmp_path, env=local.env | with_job_token, capture_output=True, text=True
+    )
+
+    assert done.returncode == 0, done.stderr
+    workflow = local.await_state(done.stdout.strip(), "failed").id
+    assert f"the token of job {job} works only in" in local.refab("why", workflow).stdout
+    local.client.cancel(job)
+
+
 def test_an_operators_job_has_no_operators_rights_makes_no_tokens_enters_no_job_and_books_nothing(local):
     job, inside = start(local, local.client)
     words = ("tokens", "exec", "forward", "ports", "channels", "terminal", "POST /reservations", "POST /images")

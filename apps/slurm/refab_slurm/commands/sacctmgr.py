@@ -6,7 +6,7 @@ from refab_common.errors import BadInput
 from refab_slurm.formats.reports import ReportField, choose_fields, print_report
 from refab_slurm.gateway import Gateway
 from refab_slurm.options import OptionParser
-from refab_slurm.site import CLUSTER_NAME, QOS, Site
+from refab_slurm.site import CLUSTER_NAME, Site
 
 HELP = """
 Usage: sacctmgr [-n] [-p|-P] [-s] list|show user|account|association|qos|cluster [NAME] [format=FIELDS]
@@ -22,6 +22,7 @@ class Association(NamedTuple):
     account: str
     default_account: str
     is_operator: bool
+    qos: tuple[str, ...]
 
 
 FIELDS: list[ReportField[Association]] = [
@@ -30,10 +31,10 @@ FIELDS: list[ReportField[Association]] = [
     ReportField("Cluster", 10, lambda _: CLUSTER_NAME),
     ReportField("DefaultAccount", 10, lambda row: row.default_account, "Def Acct"),
     ReportField("Description", 20, lambda row: row.account, "Descr"),
-    ReportField("Name", 10, lambda _: QOS),
+    ReportField("Name", 10, lambda row: ",".join(row.qos)),
     ReportField("Organization", 20, lambda row: row.account, "Org"),
     ReportField("Partition", 10, lambda _: ""),
-    ReportField("QOS", 20, lambda _: QOS),
+    ReportField("QOS", 20, lambda row: ",".join(row.qos)),
     ReportField("User", 10, lambda row: row.user),
 ]
 FORMATS = {
@@ -51,9 +52,13 @@ def own_associations(gateway: Gateway, users: list[str], accounts: list[str]) ->
     name = gateway.user["name"]
     if others := set(map(gateway.user_named, users)) - {name}:
         raise BadInput(f"only your own accounts can be listed, and not those of {min(others)}; see `refab users`")
-    own = Site(gateway).accounts()
+    site = Site(gateway)
+    own = site.accounts()
+    qos = tuple(site.qos_names())
     is_operator = gateway.user["role"] == "operator"
-    return [Association(name, account, own[0], is_operator) for account in own if not accounts or account in accounts]
+    return [
+        Association(name, account, own[0], is_operator, qos) for account in own if not accounts or account in accounts
+    ]
 
 
 def run(arguments: list[str]) -> int:
@@ -78,7 +83,11 @@ def run(arguments: list[str]) -> int:
     usual = FORMATS["associations" if shows_associations else entity]
     fields = choose_fields(conditions.get("formats") or usual.split(","), FIELDS)
     rows = own_associations(Gateway(), conditions.get("users", []), conditions.get("accounts", []))
-    if QOS not in conditions.get("qos", [QOS]):
-        rows = []
-    print_report(fields, rows if shows_associations or entity == "accounts" else rows[:1], line.options)
+    if not (shows_associations or entity == "accounts"):
+        rows = rows[:1]
+    if entity == "qos":
+        rows = [row._replace(qos=(name,)) for row in rows for name in row.qos]
+    if "qos" in conditions:
+        rows = [row for row in rows if set(row.qos) & set(conditions["qos"])]
+    print_report(fields, rows, line.options)
     return 0

@@ -135,14 +135,13 @@ class InteractiveJob:
         options = read_options(path, "", problems)
         of_the_job = {name: text for name, text in self._options.items() if name not in NOT_OF_THE_JOB}
         options.override(of_the_job, COMMAND_LINE)
-        account = options.get("account", str)
         folder = Path(working_folder())
         context = ReadContext(folder, folder, make_environment(None, "all"))
         job = describe_batch_job(path, HOLDING_SCRIPT, options, context, problems)
         job.fields.update(stdout=None, stderr=None, rerun=False)
         job.fields["tasks"]["uses_srun"] = True
         job.env.update(REFAB_STEP_SECRET=self._secret, REFAB_STEP_CLIENT=socket.gethostname())
-        self._gateway, submitted = submit_batch_job(path, job, account, problems)
+        self._gateway, submitted = submit_batch_job(path, job)
         self.id: str = submitted["id"]
         for warning in (*problems.warnings, *submitted["warnings"]):
             self.say(f"warning: {warning}")

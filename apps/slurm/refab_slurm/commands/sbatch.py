@@ -56,7 +56,7 @@ def run(arguments: list[str]) -> int:
     path, text = _script(line)
     options = read_options(path, "" if "wrap" in line.options else text, problems)
     _override(options, line)
-    given = {name: options.get(name, str) for name in ("account", "parsable", "quiet", "test-only", "wait", "verbose")}
+    given = {name: options.get(name, str) for name in ("parsable", "quiet", "test-only", "wait", "verbose")}
     folder = Path(working_folder())
     job = describe_batch_job(path, text, options, ReadContext(folder, folder, make_environment(None, "all")), problems)
     job.fields["command"] += map(literal, line.words[1:])
@@ -68,7 +68,7 @@ def run(arguments: list[str]) -> int:
         _print_warnings(problems.warnings)
         return check_job(path, job)
 
-    gateway, submitted = submit_batch_job(path, job, given["account"], problems)
+    gateway, submitted = submit_batch_job(path, job)
     if given["quiet"] is None:
         print(
             submitted["id"] if given["parsable"] is not None else f"Submitted batch job {submitted['id']}", flush=True
@@ -114,15 +114,16 @@ def _override(options: SbatchOptions, line: CommandLine) -> None:
     options.override({name: value for name, value in line.options.items() if name != "wrap"}, COMMAND_LINE)
 
 
-def submit_batch_job(path: Path, job: BatchJob, account: str | None, problems: Problems) -> tuple[Gateway, Json]:
+def submit_batch_job(path: Path, job: BatchJob) -> tuple[Gateway, Json]:
     try:
         gateway = Gateway()
-        namespace = Site(gateway).namespace_of(account) if account else None
-        if account and not namespace:
-            problems.warn(None, f"there is no account {account}, so the job runs under your default one")
+        namespace = choose_namespace(None)
+        account = job.fields.get("slurm_names", {}).get("account")
+        if namespace and account and not Site(gateway).ignores_account(account):
+            namespace = None  # REFAB_NAMESPACE is only a default, and the gateway would let it override the account.
         body = {
             "spec": {name: value for name, value in job.fields.items() if value is not None},
-            "namespace": choose_namespace(namespace),
+            "namespace": namespace,
             "environment": make_environment(job.env, job.export),
         }
         return gateway, gateway.change("/jobs", body)

@@ -54,8 +54,10 @@ def run(arguments: list[str]) -> int:
         raise BadInput(f"--{empty[0]} needs a value")
     gateway = Gateway()
     selection = JobSelection(gateway, line, states)
-    if unknown := set(line.items_of("partition")) - selection.partitions:
+    if unknown := set(line.items_of("partition")) - {one.name for one in selection.site.partitions()}:
         raise BadInput(f"Invalid partition name {min(unknown)}; `sinfo` lists the partitions")
+    if unknown := set(line.items_of("qos")) - set(selection.site.qos_names()):
+        raise BadInput(f"Invalid qos specification {min(unknown)}; `sacctmgr list qos` lists them")
     if filters & _OWN_FILTERS or ("state" in filters and states & {"SUSPENDED", "COMPLETING"}):
         if not selection.users and gateway.user["role"] != "operator":
             selection.users = {gateway.user["name"]}

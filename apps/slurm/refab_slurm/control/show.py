@@ -24,7 +24,7 @@ from refab_slurm.jobs.queue_fields import NULL, format_resources
 from refab_slurm.jobs.selection import MIN_JOB_AGE, JobSelection, parse_job_ids
 from refab_slurm.nodes import SlurmNode, list_nodes
 from refab_slurm.options import SLURM_VERSION, CommandLine
-from refab_slurm.site import CLUSTER_NAME, QOS, Partition, Site
+from refab_slurm.site import CLUSTER_NAME, Partition, Site
 
 Record = list[dict[str, object]]
 """The lines of one record. A key whose value is None is left out."""
@@ -137,7 +137,7 @@ def _job_record(job: SlurmJob) -> Record:
     return [
         {"JobId": job.raw_id, **(in_array if job.indexes else {}), "JobName": job.name},
         {"UserId": job.user if user_id is None else f"{job.user}({user_id})"},
-        {"Priority": job.priority, "Nice": -job.priority, "Account": job.account, "QOS": QOS},
+        {"Priority": job.priority, "Nice": -job.priority, "Account": job.account, "QOS": job.qos},
         {"JobState": job.state, "Reason": job.reason, "Dependency": job.dependency or NULL},
         {
             "Requeue": int(job.spec["rerun"]),

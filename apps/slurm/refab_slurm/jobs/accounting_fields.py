@@ -9,7 +9,7 @@ from refab_slurm.formats.values import format_cpu_time, format_duration, format_
 from refab_slurm.gateway import unix_id_of
 from refab_slurm.jobs.job import SlurmJob
 from refab_slurm.jobs.queue_fields import format_resources
-from refab_slurm.site import CLUSTER_NAME, QOS
+from refab_slurm.site import CLUSTER_NAME
 
 
 class Record(NamedTuple):
@@ -114,7 +114,7 @@ ACCOUNTING_FIELDS: list[ReportField[Record]] = [
     ReportField("NTasks", 8, lambda row: 1 if row.is_step else ""),
     ReportField("Partition", 10, _of_job(lambda job: job.partition)),
     ReportField("Priority", 10, _of_job(lambda job: job.priority)),
-    ReportField("QOS", 10, _of_job(lambda _: QOS)),
+    ReportField("QOS", 10, _of_job(lambda job: job.qos)),
     ReportField("Reason", 22, _of_job(lambda job: job.reason)),
     ReportField("ReqCPUS", 8, lambda row: row.job.cpus),
     ReportField("ReqMem", 10, _requested_memory),

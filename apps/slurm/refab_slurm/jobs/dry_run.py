@@ -20,15 +20,18 @@ def check_job(path: Path, job: BatchJob) -> int:
     spec = validated_spec(SourceLine(path, 1), job.fields, job.places)
     gateway = Gateway()
     count = spec.gang or 1
-    suitable = [node for node in list_nodes(gateway) if _fits(spec, node, when_empty=True)]
+    partitions = Site(gateway).check_names(job.fields.get("slurm_names") or {})
+    allowed = [node for node in list_nodes(gateway) if any(one.has_node(node.json) for one in partitions)]
+    suitable = [node for node in allowed if _fits(spec, node, when_empty=True)]
     if len(suitable) < count:
         print("allocation failure: Requested node configuration is not available", file=sys.stderr)
         return 1
     free = [node for node in suitable if _fits(spec, node, when_empty=False)]
     can_start = len(free) >= count and not (spec.after or spec.hold)
     start = format_moment(max(time.time(), spec.begin or 0) if can_start else None, "Unknown")
-    nodes = compress_hosts(node.name for node in (free if can_start else suitable)[:count])
-    partition = Site(gateway).partition_of({"spec": spec.model_dump(mode="json")})
+    chosen = (free if can_start else suitable)[:count]
+    nodes = compress_hosts(node.name for node in chosen)
+    partition = next(one.name for one in partitions if one.has_node(chosen[0].json))
     where = f"using {spec.cpus * count:g} processors on nodes {nodes} in partition {partition}"
     print(f"sbatch: Job 0 to start at {start} {where}", file=sys.stderr)
     return 0

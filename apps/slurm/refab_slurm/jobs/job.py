@@ -73,12 +73,20 @@ class SlurmJob:
         return str(self.json["owner"])
 
     @property
+    def partitions(self) -> list[str]:
+        return self.site.partitions_of(self.json, self.attempt.get("node"))
+
+    @property
     def partition(self) -> str:
-        return self.site.partition_of(self.json)
+        return ",".join(self.partitions)
+
+    @property
+    def qos(self) -> str:
+        return self.site.qos_of(self.json)
 
     @property
     def account(self) -> str:
-        return self.site.account_of(self.json["namespace"])
+        return self.site.account_of(self.json)
 
     @property
     def priority(self) -> int:

@@ -6,7 +6,7 @@ from refab_slurm.formats.values import format_memory, format_moment, format_shor
 from refab_slurm.gateway import unix_id_of
 from refab_slurm.jobs.job import SlurmJob
 from refab_slurm.jobs.states import STATE_CODES
-from refab_slurm.site import CLUSTER_NAME, QOS
+from refab_slurm.site import CLUSTER_NAME
 
 NULL = "(null)"
 
@@ -57,7 +57,7 @@ QUEUE_FIELDS: list[Field[SlurmJob]] = [
     Field("o", "command", "COMMAND", lambda job: job.command),
     Field("p", "priority", "PRIORITY", lambda job: job.priority),
     Field("P", "partition", "PARTITION", lambda job: job.partition),
-    Field("q", "qos", "QOS", lambda _: QOS),
+    Field("q", "qos", "QOS", lambda job: job.qos),
     Field("Q", "prioritylong", "PRIORITY", lambda job: job.priority),
     Field("r", "reason", "REASON", lambda job: job.reason),
     Field("R", "reasonlist", "NODELIST(REASON)", _nodes_or_reason),

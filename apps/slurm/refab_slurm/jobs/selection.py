@@ -12,7 +12,7 @@ from refab_slurm.gateway import Gateway, Json
 from refab_slurm.jobs.job import SlurmJob
 from refab_slurm.jobs.states import STATE_CODES, refab_states
 from refab_slurm.options import CommandLine
-from refab_slurm.site import QOS, Site
+from refab_slurm.site import Site
 
 MIN_JOB_AGE = 300
 """For how many seconds `squeue` and `scontrol show job` still list a job that has ended."""
@@ -57,9 +57,9 @@ class JobSelection:
             self.users = {gateway.user["name"]}
         self.names = set(line.items_of("name"))
         self.accounts = set(line.items_of("account"))
-        self.partitions = {self.site.partition_named(name).name for name in line.items_of("partition")}
+        self.partitions = {self.site.partition_named(name) for name in line.items_of("partition")}
         self.nodes = set(expand_hosts(line.options.get("nodelist", "")))
-        self.qualities = set(line.items_of("qos"))
+        self.qualities = {self.site.qos_named(name) for name in line.items_of("qos")}
         self.reservations = set(line.items_of("reservation"))
         self.active_since: float | None = None
         """Leaves out the jobs that had ended before this time, unless they are asked for by id."""
@@ -89,10 +89,12 @@ class JobSelection:
             (self.users, job.user),
             (self.names, job.name),
             (self.accounts, job.account),
-            (self.partitions, job.partition),
-            (self.qualities, QOS),
             (self.reservations, job.reservation),
         )
+        if self.partitions and self.partitions.isdisjoint(job.partitions):
+            return False
+        if self.qualities and job.qos not in self.qualities:
+            return False
         is_on_node = not self.nodes or not self.nodes.isdisjoint(job.nodes)
         return (
             job.state in self.states and is_on_node and all(not wanted or value in wanted for wanted, value in filters)

@@ -1,6 +1,7 @@
 """Adds the client's methods for namespaces and the scheduling policy."""
 
 from refab.connection import Connection, path_segment
+from refab_common.contracts.api.slurm_site import SlurmSite
 from refab_common.contracts.base import Done
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests.scheduler import Namespaces, NamespaceView, PolicyView
@@ -24,6 +25,10 @@ class NamespaceCalls(Connection):
 
     def remove_namespace(self, name: str) -> None:
         self._call(Done, f"/namespaces/{path_segment(checked(Namespace, name=name).name)}/remove", {})
+
+    def slurm_site(self) -> SlurmSite:
+        """Returns the partitions, accounts and QOS that the operator has set for batch scripts."""
+        return self._call(SlurmSite, "/slurm-site")
 
     def policy(self) -> PolicyView:
         return self._call(PolicyView, "/policy")

@@ -117,6 +117,7 @@ class _TaskBuilder:
         self._set("append", "open-mode", lambda mode: mode.lower() == "append")
         self._set("signal", "signal", _warning_signal)
         self._selectors()
+        self._slurm_names()
         listed_nodes = {host for one in fields["require"] if one.startswith("node=") for host in one[5:].split(",")}
         step_variables = ResourceReader(options, fields, len(listed_nodes)).read()
         fields["tasks"]["uses_srun"] = bool(re.search(r"^[^#\n]*\bsrun\b", text, re.MULTILINE))
@@ -154,6 +155,15 @@ class _TaskBuilder:
             f'{_WRITE_SCRIPT_FILE}{_PRELUDE}exec {shlex.join(interpreter)} "$@"',
             str(first_line.path),
         ], text
+
+    def _slurm_names(self) -> None:
+        """Only the gateway knows what the partitions, the account and the QOS stand for."""
+        options = self._options
+        names: dict[str, object] = {option: name for option in ("account", "qos") if (name := options.get(option, str))}
+        if partitions := list(filter(None, (options.get("partition", str) or "").split(","))):
+            names["partitions"] = [{"name": name} for name in partitions]
+        if names:
+            self._fields["slurm_names"] = names
 
     def _selectors(self) -> None:
         options = self._options

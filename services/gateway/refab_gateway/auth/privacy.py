@@ -29,7 +29,14 @@ FOR_OPERATORS = {
 """The types of event that can hold any user's private data, so that only operators get them."""
 
 _WHEN_IT_STARTS = ("after", "hold", "begin", "start_by", "singleton")
-_PUBLIC_FIELDS = {*Shape.model_fields, *_WHEN_IT_STARTS, "array", "name", "retries"} & JobSpec.model_fields.keys()
+_PUBLIC_FIELDS = {
+    *Shape.model_fields,
+    *_WHEN_IT_STARTS,
+    "array",
+    "name",
+    "retries",
+    "slurm_names",
+} & JobSpec.model_fields.keys()
 """The fields of a spec that an outline has. A new field is private unless it affects placement."""
 _PRIVATE_DATA = ("program", "environment", "results", "detail")
 """The keys of an event's data that an outline lacks."""

@@ -1,7 +1,8 @@
-"""The routes for namespaces and for the scheduling policy."""
+"""The routes for namespaces, the scheduling policy, and the names that Slurm's users see."""
 
 from pydantic import field_validator
 
+from refab_common.contracts.api.slurm_site import SlurmSite
 from refab_common.contracts.base import Done
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests.scheduler import (
@@ -55,6 +56,12 @@ async def remove_namespace(name: str, backend: CurrentBackend) -> Done:
     """Remove a namespace."""
     async with backend.changing_namespaces:
         return await backend.ask(RemoveNamespace(name=name))
+
+
+@group.get("/slurm-site", role="viewer")
+async def slurm_site(backend: CurrentBackend) -> SlurmSite:
+    """List the partitions, accounts and QOS that the operator has set for batch scripts."""
+    return backend.slurm.site
 
 
 @group.get("/policy", role="viewer")

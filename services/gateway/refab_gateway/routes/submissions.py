@@ -23,6 +23,7 @@ from refab_gateway.queries.attempts import MOST_ATTEMPTS, with_attempts
 from refab_gateway.queries.job_ids import with_normal_job_ids
 from refab_gateway.queries.jobs import with_usage
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, RequestedNamespace
+from refab_gateway.slurm.names import resolve_slurm_names
 
 group = RouteGroup("Jobs")
 
@@ -64,10 +65,13 @@ async def submit(body: SubmitJobInput, backend: CurrentBackend, caller: CurrentC
 
     Only `spec` is needed. Sending the same `key` again within an hour gives the same job.
     """
-    namespace = caller.choose_namespace(body.namespace)
+    spec, image = body.spec
+    job = await resolve_slurm_names(backend, caller, spec, body.namespace)
+    namespace = caller.choose_namespace(job.namespace)
     environment = await store_environment(backend.files, body.environment)
-    spec = await _checked_spec(backend, caller, *body.spec)
-    return await job_changes.submit_job(backend, _command(caller, spec, namespace, environment, body.key, body.id))
+    spec = await _checked_spec(backend, caller, job.spec, image)
+    submitted = await job_changes.submit_job(backend, _command(caller, spec, namespace, environment, body.key, body.id))
+    return _with_warnings(submitted, job.warnings)
 
 
 class RunJobInput(SubmitJobInput):
@@ -115,13 +119,22 @@ async def submit_batch(body: SubmitBatchInput, backend: CurrentBackend, caller: 
     reply lists those that it `accepted`, and has a `refusal` if those are not all. After a status of 5xx, send the
     same keys again.
     """
-    namespace = caller.choose_namespace(body.namespace)
+    caller.choose_namespace(body.namespace)  # A batch that may not go there must store nothing.
     environment = await store_environment(backend.files, body.environment)
-    commands = [
-        _command(caller, await _checked_spec(backend, caller, *job.spec), namespace, environment, job.key)
-        for job in body.jobs
-    ]
-    return await job_changes.submit_jobs(backend, commands)
+    commands = []
+    warnings = []
+    for given in body.jobs:
+        spec, image = given.spec
+        job = await resolve_slurm_names(backend, caller, spec, body.namespace)
+        spec = await _checked_spec(backend, caller, job.spec, image)
+        commands.append(_command(caller, spec, caller.choose_namespace(job.namespace), environment, given.key))
+        warnings.append(job.warnings)
+    batch = await job_changes.submit_jobs(backend, commands)
+    return batch.model_copy(update={"accepted": tuple(map(_with_warnings, batch.accepted, warnings))})
+
+
+def _with_warnings(submitted: Submitted, warnings: tuple[str, ...]) -> Submitted:
+    return submitted.model_copy(update={"warnings": warnings + submitted.warnings}) if warnings else submitted
 
 
 async def _checked_spec(backend: Backend, caller: Caller, spec: JobSpec, image: object) -> JobSpec:

@@ -37,6 +37,7 @@ from refab_gateway.queries.job_updates import rescue_workflow
 from refab_gateway.queries.jobs import get_job
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, FromQuery, RequestedNamespace
 from refab_gateway.routes.updates import ChangesInput
+from refab_gateway.slurm.names import resolve_slurm_names
 
 group = RouteGroup("Workflows")
 
@@ -86,7 +87,7 @@ async def add_nodes(draft: str, body: AddNodesInput, backend: CurrentBackend, ca
     return Done()
 
 
-@fields_of(StartWorkflow, without=("owner", "unix_user"))
+@fields_of(StartWorkflow, without=("owner", "unix_user", "from_job"))
 class StartWorkflowInput(RouteInput):
     """The reserved id, the draft, and the number of nodes that the draft must have."""
 
@@ -102,6 +103,7 @@ async def start(body: StartWorkflowInput, backend: CurrentBackend, caller: Curre
     """Start a draft as a workflow."""
     filled_in: dict[str, Any] = {
         "namespace": caller.choose_namespace(body.namespace),
+        "from_job": caller.job,
         "draft": _draft_key(caller, body.draft),
         "environment": await store_environment(backend.files, body.environment),
     }
@@ -131,7 +133,7 @@ async def graph(id: str, query: FromQuery[GetGraphInput], backend: CurrentBacken
     return visible_graph(caller, page.workflow or await _get_workflow(backend, id), page)
 
 
-@fields_of(RescueWorkflow, without=("id", "namespaces", "user"))
+@fields_of(RescueWorkflow, without=("id", "namespaces", "user", "from_job"))
 class RescueWorkflowInput(RouteInput):
     """A `draft` replaces the workflow's graph. Nodes that have succeeded are recognised by their names."""
 
@@ -146,6 +148,7 @@ async def rescue(id: str, body: RescueWorkflowInput, backend: CurrentBackend, ca
     `changes` gives their jobs new options, as an update does.
     """
     fields = dict(body)
+    fields["from_job"] = caller.job
     fields["draft"] = body.draft and _draft_key(caller, body.draft)
     namespaces = None if caller.is_operator else caller.user.namespaces
     command = RescueWorkflow(
@@ -171,11 +174,15 @@ async def _prepare_node(backend: Backend, caller: Caller, node: Node, environmen
 async def prepare_task(backend: Backend, query: PrepareTask) -> Task:
     """Answers the workflow service, which reads some of a workflow's jobs from files."""
     owner = Caller(await backend.accounts.user(query.owner))
+    if query.from_job:
+        owner = owner.within_job(query.from_job, query.namespace)
     return await _prepare_task(backend, owner, query.task, query.environment)
 
 
 async def _prepare_task(backend: Backend, owner: Caller, task: Task, inherited: str | None) -> Task:
     """Checks that the owner may run one of a workflow's jobs, looks up its image and stores its variables."""
+    job = await resolve_slurm_names(backend, owner, task.spec, task.namespace)
+    task = task.model_copy(update={"spec": job.spec, "namespace": job.namespace})
     if task.namespace:
         owner.check_may_submit(task.namespace)
     await backend.file_ownership.check_inputs(owner, task.spec)

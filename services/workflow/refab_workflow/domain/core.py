@@ -203,7 +203,7 @@ class WorkflowCore(Core):
         if command.id not in self._runners:
             links = self._plans.checked(command.draft, command.nodes)
             described = command.model_dump(include={"id", "name", "owner", "unix_user", "namespace", "environment"})
-            workflow = Workflow(**described, source=command.source, submitted_at=self.now)
+            workflow = Workflow(**described, source=command.source, submitted_at=self.now, from_job=command.from_job)
             workflow.held_by = command.owner if command.hold else None
             runner = self._add(workflow)
             self._plans.replace(runner.graph, runner.graph.root, command.draft, links, command.rules)
@@ -223,6 +223,7 @@ class WorkflowCore(Core):
             elif command.namespaces is not None:
                 _check_namespaces(graph, command.namespaces)
             workflow.rescue_key = command.key
+            workflow.from_job = command.from_job
             workflow.ended_at = None
             workflow.warnings = []
             workflow.rescues += 1

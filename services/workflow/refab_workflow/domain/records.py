@@ -6,7 +6,7 @@ The `Sensitive` marks say what a redacted export shows instead of a field's valu
 from dataclasses import dataclass, field
 from typing import Annotated
 
-from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, Reason
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, LEFT_OUT_IF_NONE, Reason
 from refab_common.contracts.jobs import State
 from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.sensitive import Sensitive
@@ -41,6 +41,8 @@ class Workflow:
     unix_user: Annotated[str | None, Sensitive.OMITTED] = None
     is_restored: bool = False
     """Whether it comes from a backup, in which case the scheduler holds its new jobs until somebody releases it."""
+    from_job: Annotated[str | None, LEFT_OUT_IF_NONE] = None
+    """The job whose job token started or last rescued it. The files of its nodes then get only that token's rights."""
     updates: Annotated[dict[int, SpecChanges], LEFT_OUT_IF_EMPTY] = field(default_factory=dict)
     """The changes to the jobs within a node, by the node's number. Those for an inner node override the others."""
     update_keys: Annotated[list[str], LEFT_OUT_IF_EMPTY] = field(default_factory=list)

@@ -13,6 +13,7 @@ from refab_common.contracts.jobs.exit_rules import MOST_EXIT_RULES, ExitRule
 from refab_common.contracts.jobs.ids import job_id, parse_job_id
 from refab_common.contracts.jobs.requirements import Constraints, Resources
 from refab_common.contracts.jobs.signals import WarningSignal, normalized_warning
+from refab_common.contracts.jobs.slurm_names import SlurmNames
 from refab_common.contracts.jobs.start_conditions import StartConditions, arrays_awaited_by_index
 from refab_common.contracts.jobs.tasks import Tasks
 from refab_common.contracts.sensitive import Sensitive
@@ -164,6 +165,9 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
     templated: bool = not_an_option("The readers of HTCondor and Slurm files set it.", default=False)
     """The command's words and the values of `variables` have placeholders, as `stdout` has."""
     tasks: Annotated[Tasks | None, LEFT_OUT_IF_NONE] = not_an_option("The reader of Slurm files sets it.", default=None)
+    slurm_names: Annotated[SlurmNames | None, LEFT_OUT_IF_NONE] = not_an_option(
+        "The reader of Slurm files sets it.", default=None
+    )
     image_path: Annotated[PathText | None, Sensitive.WORDS] = not_an_option(
         "The gateway fills it in from the option `image`.", default=None
     )

@@ -42,7 +42,7 @@ class Task(UserModel):
     @property
     def needs_preparing(self) -> bool:
         """Whether the gateway has to handle the task before it is submitted. See `PrepareTask`."""
-        return bool(self.env or self.image or self.namespace or self.spec.stored_inputs)
+        return bool(self.env or self.image or self.namespace or self.spec.stored_inputs or self.spec.slurm_names)
 
 
 class NodeFile(UserModel):

@@ -56,6 +56,8 @@ class StartWorkflow(Command[Changed], wire_type="start-workflow"):
     rules: Rules = Rules()
     source: Source | None = None
     hold: bool = False
+    from_job: Annotated[str | None, LEFT_OUT_IF_NONE] = None
+    """The job whose job token was sent, if one was."""
 
 
 class RescueWorkflow(Command[Changed], wire_type="rescue-workflow"):
@@ -74,6 +76,8 @@ class RescueWorkflow(Command[Changed], wire_type="rescue-workflow"):
     """The namespaces in which the user who asks may now submit. None for an operator, who may use all."""
     changes: Annotated[SpecChanges | None, LEFT_OUT_IF_NONE] = None
     """New options for the jobs that run again."""
+    from_job: Annotated[str | None, LEFT_OUT_IF_NONE] = None
+    """The job whose job token was sent, if one was."""
     user: Annotated[str | None, Sensitive.USER, LEFT_OUT_IF_NONE] = None
     """Who asks for those changes."""
 
@@ -225,3 +229,7 @@ class PrepareTask(SideEffectRequest[Task], wire_type="prepare-task"):
     owner: str
     task: Task
     environment: Digest | None
+    namespace: str = "default"
+    """The workflow's namespace."""
+    from_job: str | None = None
+    """If this job's token started or last rescued the workflow, the task gets only the rights of that token."""

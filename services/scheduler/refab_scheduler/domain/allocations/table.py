@@ -242,7 +242,8 @@ class AllocationTable:
             self._change_jobs(allocation, joining=jobs)
             allocation.record.served += len(jobs)
             allocation.last_submission = submission.id
-            of_tasks = task_variables(submission.spec, jobs[0].index, resources, self.nodes[resources.node].node)
+            node = self.nodes[resources.node].node
+            of_tasks = task_variables(submission.spec, submission.namespace, jobs[0].index, resources, node)
             program = submission.program(variables | of_tasks, jobs[0], resources.node)
             batches.append(events.Batch(program=program, runs=tuple(job.assignment for job in jobs)))
             size += sum(len(name) + len(value) for name, value in (submission.spec.variables | of_tasks).items())

@@ -4,12 +4,14 @@ import json
 from math import ceil
 
 from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.jobs.slurm_names import SlurmNames
 from refab_common.contracts.resources import Allocation, Node
+from refab_common.slurm_defaults import DEFAULT_PARTITION, DEFAULT_QOS
 from refab_common.slurm_lists import format_node_counts
 from refab_common.units import MIB
 
 
-def task_variables(spec: JobSpec, index: int, allocation: Allocation, node: Node) -> dict[str, str]:
+def task_variables(spec: JobSpec, namespace: str, index: int, allocation: Allocation, node: Node) -> dict[str, str]:
     """Returns the variables for the job with this index, which on several nodes is the position of its node.
 
     On several nodes, the step daemon then adds the variables that describe all of them, such as SLURM_JOB_NODELIST.
@@ -24,7 +26,12 @@ def task_variables(spec: JobSpec, index: int, allocation: Allocation, node: Node
     cpus_per_task = tasks.cpus_per_task and max(1, int(spec.cpus // tasks.largest_share))
     gpus_per_task = tasks.gpus_per_task and min(tasks.gpus_per_task, gpus)
     memory_units = {"node": 1, "cpu": ceil(spec.cpus), "gpu": max(1, gpus)}[tasks.memory_per]
+    names = spec.slurm_names or SlurmNames()
+    partitions = [one for one in names.partitions if one.has_node(node.name, node.labels)] or names.partitions
     variables = {
+        "JOB_PARTITION": partitions[0].name if partitions else DEFAULT_PARTITION,
+        "JOB_ACCOUNT": names.account or namespace,
+        "JOB_QOS": names.qos or DEFAULT_QOS,
         "JOB_NUM_NODES": tasks.nodes,
         "NNODES": tasks.nodes,
         "NTASKS": tasks.count,
