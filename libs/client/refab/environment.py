@@ -8,13 +8,15 @@ import re
 from collections.abc import Mapping
 
 from refab_common.errors import BadInput
+from refab_common.job_environment.defaults import SUBMITTER_TMPDIR, without_job_defaults
+from refab_common.job_environment.process_settings import own_process_settings
 from refab_common.names import TORCH_VARIABLES, checked_name
 from refab_common.system.secret_variables import without_secrets
 
 # A job that submits another one must not pass on the variables that describe itself.
 _VARIABLES_NOT_INHERITED = re.compile(
     r"REFAB_(JOB_(ID|GATEWAY|CA)|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|NODE_VARIABLES|"
-    r"DEVICES|LOCAL_CLUSTER|PILOT|TASKS|STEP_\w+|SCRIPT_FOLDER)"
+    r"DEVICES|LOCAL_CLUSTER|PILOT|TASKS|STEP_\w+|SCRIPT_FOLDER|SUBMITTER_TMPDIR)"
 )
 
 
@@ -43,13 +45,16 @@ def choose_namespace(given: str | None) -> str | None:
 def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, str]:
     """Returns the job's environment, which is `env` on top of this process's own if `export` is "all".
 
-    Refab's secrets are never inherited.
+    Refab's secrets are never inherited. The umask and the soft limits always are, unless `env` sets their variables.
     """
     if export not in ("all", "none"):
         raise BadInput(f"export is all or none, not {export!r}")
-    inherited = without_secrets() if export == "all" else {}
+    inherited = without_job_defaults(without_secrets()) if export == "all" else {}
     if "REFAB_GANG_RANK" in inherited:
         inherited = {name: value for name, value in inherited.items() if name not in TORCH_VARIABLES}
     kept = {name: value for name, value in inherited.items() if name and not _VARIABLES_NOT_INHERITED.fullmatch(name)}
+    kept |= own_process_settings()
+    if "TMPDIR" in kept and "TMPDIR" not in (env or {}):
+        kept[SUBMITTER_TMPDIR] = kept["TMPDIR"]
     # A caller may pass all of `os.environ` as `env`, and this job's token must not be stored with another job.
-    return kept | {name: value for name, value in (env or {}).items() if name != "REFAB_JOB_TOKEN"}
+    return kept | {name: value for name, value in without_job_defaults(env or {}).items() if name != "REFAB_JOB_TOKEN"}

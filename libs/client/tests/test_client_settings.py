@@ -9,6 +9,7 @@ import pytest
 
 from refab import BadInput, Client, Unreachable
 from refab.submission import make_environment, make_spec
+from refab_common.job_environment.process_settings import own_process_settings
 
 
 def test_importing_refab_loads_neither_pydantic_nor_http() -> None:
@@ -59,8 +60,9 @@ def test_job_inherits_neither_secrets_nor_another_jobs_identity(monkeypatch: pyt
         monkeypatch.setenv(f"REFAB_{name}", "x")
     monkeypatch.delenv("REFAB_NATS_SERVER", raising=False)
 
-    assert [name for name in make_environment({}, "all") if name.startswith("REFAB_")] == ["REFAB_HOME"]
-    assert make_environment({"A": "b"}, "none") == {"A": "b"}
+    own = {name for name in make_environment({}, "all") if name.startswith("REFAB_")}
+    assert own - {"REFAB_SUBMITTER_TMPDIR"} == {"REFAB_HOME", "REFAB_UMASK", "REFAB_SOFT_LIMITS"}
+    assert make_environment({"A": "b"}, "none") == {"A": "b"} | own_process_settings()
 
 
 def test_options_become_a_spec() -> None:

@@ -42,6 +42,7 @@ from refab_worker.domain.core import WorkerCore, WorkerSettings
 from refab_worker.execution.job_tokens import JobTokens, JobTokenSettings
 from refab_worker.execution.launcher_pool import LauncherPool, boot_id
 from refab_worker.execution.runner import RunnerContext
+from refab_worker.execution.temporary_folders import TemporaryFolders, TemporaryFolderSettings
 from refab_worker.execution.terminals import Terminals
 from refab_worker.file_cache import FileCache
 from refab_worker.isolation import hardening
@@ -100,6 +101,7 @@ class Worker(Service[WorkerCore]):
             files=self._files,
             access=self._access,
             job_tokens=self._job_tokens,
+            temporary_folders=TemporaryFolders(from_environment(TemporaryFolderSettings), self.folder, node.name),
             start_task=self._start_task,
             source=lambda: self.source,
             report=self._lifetime.forward,

@@ -24,6 +24,7 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.gateway import FileChunk
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.contracts.resources import Image
+from refab_common.job_environment.process_settings import own_process_settings
 from refab_common.storage.outbox import Packet
 from refab_common.subjects import USAGE
 from refab_gateway import app
@@ -128,7 +129,7 @@ def test_environment_goes_to_the_store_and_only_its_digest_to_the_bus(harness: G
 
     command = harness.submitted[-1]
     assert (command.owner, command.key) == ("ada", "mine")
-    assert json.loads(harness.read_file(command.environment).data) == {"LATIN": "caf\udce9"}
+    assert json.loads(harness.read_file(command.environment).data) == {"LATIN": "caf\udce9"} | own_process_settings()
     assert (harness.folder / "gateway/files" / command.environment).stat().st_mode & 0o777 == 0o600
 
 
@@ -162,7 +163,8 @@ def test_image_file_is_uploaded_and_read_back(harness: GatewayHarness, tmp_path:
     del harness.images["a"], harness.images[f"ada/{image.file}"]
     wait_until(lambda: not is_stored(harness, image.file), "the unused file to go")
     assert harness.http("GET", f"/api/v1/files/{image.file}")[0] == 404
-    assert json.loads(harness.read_file(harness.submitted[-1].environment).data) == {"IN": store}
+    stored = json.loads(harness.read_file(harness.submitted[-1].environment).data)
+    assert stored == {"IN": store} | own_process_settings()
 
 
 @pytest.mark.usefixtures("_sweeps_end")

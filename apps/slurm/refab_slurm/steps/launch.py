@@ -7,6 +7,7 @@ import socket
 from collections.abc import Mapping, Sequence
 
 from refab_common.errors import BadInput
+from refab_common.job_environment.defaults import thread_defaults, without_thread_defaults
 from refab_common.slurm_lists import format_node_counts
 from refab_common.system.secret_variables import without_secrets
 from refab_jobfiles.sbatch.values import parse_count
@@ -52,7 +53,8 @@ class StepPlan:
         # A single task is a world of one rank in any case, and may be a script that calls `mpirun`.
         self._offers_pmi = mpi != "none" and request.tasks > 1 and "external-launcher" not in options
         self._commands = _read_commands(options.command, request.tasks) if "multi-prog" in options else {}
-        self._variables = _exported(options.given.get("export", "ALL"), environment) | self._step_variables()
+        exported = _exported(options.given.get("export", "ALL"), without_thread_defaults(environment))
+        self._variables = exported | self._step_variables() | thread_defaults(exported, request.cpus_per_task)
 
     def _step_variables(self) -> dict[str, str]:
         tasks_per_node = format_node_counts(share.tasks for share in self.shares)

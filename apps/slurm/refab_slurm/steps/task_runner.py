@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
+from refab_common.job_environment.defaults import THREAD_DEFAULTS
 from refab_common.system.process_tree import become_subreaper, descendants
 from refab_slurm.steps.channel import Channel, Message
 from refab_slurm.steps.nodes import own_gpus
@@ -271,7 +272,7 @@ def _signal_descendants(number: int) -> None:
 def _with_node_variables(given: Mapping[str, str], own: Mapping[str, str]) -> dict[str, str]:
     """Returns `srun`'s variables, in which those that describe a node or its devices are replaced by this node's."""
     names = {*own.get("REFAB_NODE_VARIABLES", "").split(), "SLURM_JOB_GPUS"}
-    names.update(name for name in own if name.startswith("REFAB_"))
+    names.update(name for name in own if name.startswith("REFAB_") and name != THREAD_DEFAULTS)
     if not os.path.isdir(given.get("TMPDIR", "")):
         names.add("TMPDIR")
     others = {name: value for name, value in given.items() if name not in names}

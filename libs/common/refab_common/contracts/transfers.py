@@ -6,9 +6,11 @@ A *listing* is a stored file that names a tree of other stored files, so that it
 `OfAttempt` adds the fields `job`, `attempt` and `node` to a request.
 """
 
+from typing import Annotated
+
 from pydantic import Field
 
-from refab_common.contracts.base import BYTES_AS_BASE64, Digest, Model, Query, SideEffectRequest
+from refab_common.contracts.base import BYTES_AS_BASE64, LEFT_OUT_IF_NONE, Digest, Model, Query, SideEffectRequest
 from refab_common.contracts.files import SUBMIT_SIDE, OfAttempt
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.accelerator import Files
@@ -79,6 +81,8 @@ class DeliverOutputs(SideEffectRequest[OperationStatus], OfAttempt, wire_type="d
     outputs: Digest | None
     streams: Digest | None
     """A listing that holds the files `stdout` and `stderr`."""
+    umask: Annotated[int | None, LEFT_OUT_IF_NONE] = Field(default=None, ge=0, le=0o777)
+    """The umask of the job's submitter, if it is known."""
 
 
 class AwaitOutputs(Query[OperationStatus], OfAttempt, wire_type="await-outputs"):

@@ -107,7 +107,29 @@ def remove_tree(top: AnyPath) -> None:
         os.rmdir(top)
 
 
-def make_folders(path: AnyPath) -> list[str]:
+def apply_umask(new: int | str, parent: AnyPath, full_mode: int, umask: int | None) -> None:
+    """Gives a new file or folder the mode that it would have if this process had a job's umask.
+
+    The process's own umask cannot be changed for this, because its threads share it. As in the kernel, a default ACL of
+    the `parent` folder takes the place of any umask.
+    """
+    if umask is None:
+        return
+    with suppress(OSError):  # Some file systems have no modes, and refuse to change them.
+        mode = stat.S_IMODE(os.stat(new).st_mode)
+        wanted = (mode & ~0o777) | (full_mode & ~umask)
+        if mode != wanted and not _has_default_acl(parent):
+            os.chmod(new, wanted)
+
+
+def _has_default_acl(folder: AnyPath) -> bool:
+    try:
+        return "system.posix_acl_default" in os.listxattr(folder)
+    except OSError:
+        return False
+
+
+def make_folders(path: AnyPath, umask: int | None = None) -> list[str]:
     """Makes a folder, and those above it that are missing. Returns those that it has made, the outermost first."""
     missing = []
     folder = os.fspath(path)
@@ -116,7 +138,8 @@ def make_folders(path: AnyPath) -> list[str]:
         folder = os.path.dirname(folder)
     for folder in reversed(missing):
         try:
-            os.mkdir(folder)
+            os.mkdir(folder, 0o777 & ~(umask or 0))
+            apply_umask(folder, os.path.dirname(folder), 0o777, umask)
         except FileExistsError:
             if not os.path.isdir(folder):
                 raise

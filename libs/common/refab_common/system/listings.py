@@ -25,7 +25,7 @@ from refab_common.contracts.jobs import JobSpec, parse_job_id
 from refab_common.errors import BadInput
 from refab_common.limits import LARGEST_JOB_FILE, LONGEST_PATH, check_size
 from refab_common.system.atomic_files import fsync_path
-from refab_common.system.folders import make_folders, real_path
+from refab_common.system.folders import apply_umask, make_folders, real_path
 from refab_common.system.unix_users import UnixUser, acting_as, expand_home, opener
 from refab_common.units import MIB
 
@@ -211,10 +211,11 @@ class Unpacking:
     """A context manager that writes the entries of a listing into a folder, with the rights of `user`.
 
     `add` writes each file under a temporary name, and `finish` renames them all, so nobody sees half of a file. Leaving
-    the block without `finish` removes the temporary files. With `durable`, the files survive a power cut.
+    the block without `finish` removes the temporary files. With `durable`, the files survive a power cut. A `umask`
+    is used in place of this process's own.
     """
 
-    def __init__(self, folder: Path, durable: bool, user: UnixUser | None = None) -> None:
+    def __init__(self, folder: Path, durable: bool, user: UnixUser | None = None, umask: int | None = None) -> None:
         with acting_as(user), explaining("write to"):
             folder.stat()
             self._folder = Path(real_path(folder))
@@ -222,6 +223,7 @@ class Unpacking:
         """Where each folder of the listing is on the disk, once links are followed."""
         self._durable = durable
         self._user = user
+        self._umask = umask
         self._temporary_files: list[tuple[Path, Path]] = []
         self._made_folders: list[str] = []
 
@@ -253,7 +255,7 @@ class Unpacking:
             target = self._real_path(entry.path)
             if not target.is_relative_to(self._folder):
                 raise BadInput(f"{shorten(entry.path)} leads to {shorten(target)}, which is outside {self._folder}")
-            self._made_folders += make_folders(target.parent if entry.digest else target)
+            self._made_folders += make_folders(target.parent if entry.digest else target, self._umask)
             if not entry.digest:
                 return
             if target.is_dir():
@@ -261,7 +263,10 @@ class Unpacking:
             temporary = target.with_name(f".refab-{secrets.token_hex(8)}")
             self._temporary_files.append((temporary, target))
             mode = 0o777 if entry.executable else 0o666
-            with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            with open(
+                os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & ~(self._umask or 0)), "wb"
+            ) as file:
+                apply_umask(file.fileno(), target.parent, mode, self._umask)
                 if isinstance(content, BufferedReader):
                     shutil.copyfileobj(content, file, MIB)
                 else:

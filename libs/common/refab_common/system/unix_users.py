@@ -141,15 +141,15 @@ def expand_home(path: str) -> str:
     return os.path.expanduser(path)
 
 
-def opener(path: str, flags: int) -> int:
+def opener(path: str, flags: int, mode: int = 0o666) -> int:
     """Opens a file that a user has named. Pass it to `open`.
 
     A link through /proc/self can lead to any file that this process has open, past the folders that protect it. So this
     checks that the user could also reach the file by its real path.
     """
     if not (_acting_user.get() or _is_stranger.get()):
-        return os.open(path, flags, 0o666)
-    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666)  # Opening a pipe must not block.
+        return os.open(path, flags, mode)
+    descriptor = os.open(path, flags | os.O_NONBLOCK | os.O_NOCTTY, mode)  # Opening a pipe must not block.
     try:
         real = os.readlink(f"/proc/self/fd/{descriptor}")
         status = os.fstat(descriptor)

@@ -149,8 +149,10 @@ class _TaskBuilder:
         is_shell = any(os.path.basename(word) in _SHELLS for word in interpreter[:3])
         if is_shell and "BASH_SOURCE" not in text:  # That is set only for a script that is read from a file.
             return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(first_line.path)], _PRELUDE + text
+        # Debian's sh drops exported functions from the environment. With -p, bash passes them on and skips BASH_ENV.
+        has_functions = any(name.startswith("BASH_FUNC_") for name in self._context.environment)
         return [
-            "/bin/sh",
+            *(["/bin/bash", "-p"] if has_functions else ["/bin/sh"]),
             "-c",
             f'{_WRITE_SCRIPT_FILE}{_PRELUDE}exec {shlex.join(interpreter)} "$@"',
             str(first_line.path),

@@ -5,10 +5,12 @@ import re
 from typing import Any
 
 from refab_common.errors import BadInput
+from refab_common.job_environment.process_settings import parse_soft_limits, parse_umask, process_settings_in
 from refab_gateway.filestore.store import FileStore
 
 # The surrogates from DC80 to DCFF are allowed. They stand for bytes that are not UTF-8, as they do in `os.environ`.
 _NOT_IN_A_VARIABLE = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
+_last_process_settings: dict[str | None, dict[str, str]] = {}
 
 
 async def store_environment(files: FileStore, variables: Any) -> str | None:
@@ -22,6 +24,8 @@ async def store_environment(files: FileStore, variables: Any) -> str | None:
             raise BadInput(f"environment: {name!r} cannot name a variable")
         if not isinstance(value, str) or _NOT_IN_A_VARIABLE.search(value):
             raise BadInput(f"environment: the value of {name!r} must be text without a NUL")
+    parse_umask(variables)
+    parse_soft_limits(variables)
     return await files.add_environment(json.dumps(variables, sort_keys=True).encode())
 
 
@@ -29,3 +33,12 @@ async def load_environment(files: FileStore, digest: str | None) -> dict[str, st
     data = b"".join([chunk async for chunk in files.chunks(digest)]) if digest else b""
     variables: dict[str, str] = json.loads(data or b"{}")
     return variables
+
+
+async def load_process_settings(files: FileStore, digest: str | None) -> dict[str, str]:
+    """Gives only the umask and the limits. The last result is kept, since a workflow asks once for each of its jobs."""
+    if digest not in _last_process_settings:
+        settings = process_settings_in(await load_environment(files, digest))
+        _last_process_settings.clear()
+        _last_process_settings[digest] = settings
+    return _last_process_settings[digest]

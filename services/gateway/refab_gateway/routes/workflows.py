@@ -29,7 +29,7 @@ from refab_common.graphs import in_parts
 from refab_gateway.auth.callers import Caller
 from refab_gateway.auth.privacy import visible_graph, visible_workflow
 from refab_gateway.backend import Backend
-from refab_gateway.filestore.environments import load_environment, store_environment
+from refab_gateway.filestore.environments import load_environment, load_process_settings, store_environment
 from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.images.choice import check_image_path, with_image
@@ -188,7 +188,9 @@ async def _prepare_task(backend: Backend, owner: Caller, task: Task, inherited: 
     await backend.file_ownership.check_inputs(owner, task.spec)
     spec = await with_image(backend, owner, task.spec, task.image, may_be_path=True) if task.image else task.spec
     variables = task.env
-    if variables and task.export == "all":
+    if task.export == "none":
+        variables = await load_process_settings(backend.files, inherited) | variables
+    elif variables:
         variables = await load_environment(backend.files, inherited) | variables
     environment = await store_environment(backend.files, variables)
     return task.model_copy(update={"spec": spec, "env": {}, "image": None, "environment": environment})

@@ -21,8 +21,10 @@ from refab_worker.domain.core import WorkerSettings
 from refab_worker.domain.notices import LauncherReported
 from refab_worker.execution.launcher_connection import MAX_FILE_LIMIT, LauncherConnection, start_launcher
 from refab_worker.execution.runner import AllocationRunner, RunnerContext
+from refab_worker.execution.temporary_folders import remove_all
 from refab_worker.isolation import memory_cgroups
 from refab_worker.launcher import signs
+from refab_worker.threads import in_thread
 
 INITIAL_LAUNCHERS = 2
 RETRY_SECONDS = 1.0
@@ -68,12 +70,14 @@ class LauncherPool:
         return bool(self._cgroups.parent) if self._settings.memory_cgroups else None
 
     def start(self) -> None:
-        """Deletes the journals of runners that were not adopted, and starts the first idle launchers."""
+        """Deletes the files of runners that were not adopted, and starts the first idle launchers."""
         if self._settings.memory_cgroups:
             self._cgroups = memory_cgroups.find_location()
             memory_cgroups.remove_abandoned(self._cgroups)
         for stale in set(os.listdir(self._journals)) - set(self._runners):
             (self._journals / stale).unlink()
+        if leftovers := self._context.temporary_folders.leftovers(self._runners):
+            in_thread(remove_all, leftovers)
         self._idle += [self._start_launcher() for _ in range(min(INITIAL_LAUNCHERS, self._max_idle))]
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ from refab_worker.execution.journal import CurrentJob, Journal
 from refab_worker.execution.launcher_connection import INHERITED_MARKS, LauncherConnection, own_variables
 from refab_worker.execution.orphans import RUNNER_MARK, end_orphans
 from refab_worker.execution.slurm_path import slurm_path_variable, with_step_daemon
+from refab_worker.execution.temporary_folders import TemporaryFolders
 from refab_worker.file_cache import FileCache
 from refab_worker.output.spool import Spool
 from refab_worker.output.usage import UsageSender
@@ -50,6 +51,7 @@ class RunnerContext:
     files: FileCache
     access: DeviceAccess
     job_tokens: JobTokens
+    temporary_folders: TemporaryFolders
     start_task: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]]
     source: Callable[[], str]
     """Returns the worker's name on the bus, which is known only once its database is open."""
@@ -73,6 +75,7 @@ class AllocationRunner:
         self.address = socket_folder(context.folder) / name
         """Where the launcher listens for a restarted worker."""
         self.journal = Journal(context.folder / "journals" / name, context.node)
+        self._temporary_prefix = context.temporary_folders.prefix(name)
         self.ended = False
         self.stopping = False
         self.terminal_is_full = False
@@ -141,6 +144,7 @@ class AllocationRunner:
         }
         if self.connection.can_exec:  # A launcher of the first release would fail on the field.
             description["job_tokens"] = self._context.job_tokens.by_job(batch.runs)
+            description["temporary_prefix"] = self._temporary_prefix
         return "run", description, [(run.ticket, run.job, run.attempt) for run in batch.runs]
 
     def read_journal(self) -> None:
@@ -160,6 +164,7 @@ class AllocationRunner:
         log.warning("the launcher of job %s is gone; ending the job's processes", job.job)
         known_pids = {} if rebooted or job.pid is None else {job.pid: job.started_at, **job.children}
         await asyncio.to_thread(end_orphans, self._mark, known_pids, self.journal.cgroup)
+        await in_thread(self._context.temporary_folders.remove_those_of, self.name)
         stdout, stderr = self._context.spool.seal(job.job, job.attempt)
         self._context.spool.has_new_output.set()
         peak = usage = None

@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from refab_common.system.folders import remove_tree
+from refab_common.job_environment.defaults import JOB_TMPDIR
 from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choose_user
 from refab_worker.launcher import processes
 from refab_worker.launcher.device_sockets import DeviceSockets
@@ -15,6 +15,7 @@ from refab_worker.launcher.limits import NEVER, Limits
 from refab_worker.launcher.meter import Meter
 from refab_worker.launcher.output import Output, Terminal, terminal_actions
 from refab_worker.launcher.program import CannotStart, FileActions, Program, Variables
+from refab_worker.launcher.temporary_folder import make_temporary_folder, remove_temporary_folder
 from refab_worker.launcher.user_files import UserFiles
 
 STRAGGLER_SECONDS = 0.25
@@ -55,6 +56,7 @@ class Attempt:
         self._warned_at = -NEVER
         """When the job last got its warning signal."""
         self._script_folder: tuple[str, UnixUser | None] | None = None
+        self._temporary_folder: tuple[str, UnixUser | None] | None = None
         self._exec_commands: ExecCommands | None = None
 
     def start(self, allocation_variables: Variables, null: int, sockets: DeviceSockets) -> int:
@@ -67,6 +69,7 @@ class Attempt:
             if user:
                 for output in self.outputs:
                     output.lend_to(user)
+            shared = program.job_variables(allocation_variables, user)
             if program.streams:
                 with acting_as(user):
                     stdin = self._redirect(program.streams, allocation_variables.get("REFAB_NODE") or "")
@@ -75,7 +78,7 @@ class Attempt:
                 own[b"REFAB_ARRAY_INDEX"] = index.encode()
             if program.job_tokens:
                 own[b"REFAB_JOB_TOKEN"] = program.job_tokens[self._job].encode()
-            variables = program.job_variables(allocation_variables, user) | own
+            variables = shared | own | self._make_temporary_folder(user)
             if b"REFAB_GANG_RANK" in variables:
                 variables |= torch_variables(variables, program.environment)
             files = self._file_actions(stdin or null)
@@ -98,13 +101,29 @@ class Attempt:
             if stdin:
                 os.close(stdin)
 
+    def _make_temporary_folder(self, user: UnixUser | None) -> dict[bytes, bytes]:
+        """Returns the variables that name it. On a full disk, the job gets the folder above it, as under Slurm."""
+        if not (self._program.needs_temporary_folder and (prefix := self._program.temporary_prefix)):
+            return {}
+        if not (folder := make_temporary_folder(prefix, user)):
+            return {b"TMPDIR": os.fsencode(os.path.dirname(prefix))}
+        self._temporary_folder = (folder, user)
+        return dict.fromkeys((b"TMPDIR", JOB_TMPDIR.encode()), os.fsencode(folder))
+
+    def remove_folders(self) -> None:
+        """Removes what was made for the job, once none of its processes remains."""
+        for folder in (self._temporary_folder, self._script_folder):
+            if folder:
+                remove_temporary_folder(*folder)
+
     def _redirect(self, streams: dict[str, object], node: str) -> int | None:
         """Opens the files that the user has named for the job's streams. Returns the descriptor of stdin, if any."""
         if not os.path.isdir(self._program.folder):
             return None  # `spawn` reports the missing folder. Opening an output file here would create it.
         stdout, stderr = self.outputs
         try:
-            files = UserFiles(streams, self._program.folder, self._job, self._number, node)
+            umask = self._program.submitter_settings.umask
+            files = UserFiles(streams, self._program.folder, self._job, self._number, node, umask)
             stdout.user_file = files.output("stdout")
             if files.merges():
                 self._stderr_end = stdout.job_end  # One pipe keeps the order of their lines.
@@ -255,9 +274,7 @@ class Attempt:
             try:
                 pid, status, usage = os.wait4(-1, os.WNOHANG)
             except ChildProcessError:
-                if self._script_folder:
-                    with acting_as(self._script_folder[1]):
-                        remove_tree(self._script_folder[0])
+                self.remove_folders()
                 return True
             if not pid:
                 return False

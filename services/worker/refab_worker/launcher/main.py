@@ -170,6 +170,7 @@ class Launcher:
         try:
             pid = attempt.start(self._variables, self._null, self._sockets)
         except CannotStart as error:
+            attempt.remove_folders()
             for output in attempt.outputs:
                 output.close()
             self._write_journal("exited", ticket, at, *error.args, None, 0, 0, None)
@@ -335,6 +336,7 @@ class Launcher:
 def main() -> None:
     """The arguments are the stop grace, the queue timeout, the jobs' file limit and a `CgroupLocation`'s fields."""
     become_subreaper()
+    signal.signal(signal.SIGXCPU, signal.SIG_IGN)  # It has a job's limit on CPU time while it spawns that job.
     if not os.getuid():
         processes.drop_ambient_capabilities()
     # The worker raises its own limit, which jobs should not inherit: `select` fails on high descriptors.

@@ -8,9 +8,14 @@ import signal
 from functools import cached_property
 from operator import attrgetter
 from types import SimpleNamespace
+from typing import Any
 
+from refab_common.errors import BadInput
+from refab_common.job_environment.defaults import SUBMITTER_TMPDIR, thread_defaults
+from refab_common.job_environment.process_settings import SOFT_LIMITS, UMASK
 from refab_common.system.unix_users import UnixUser
 from refab_worker.launcher.limits import LimitSettings
+from refab_worker.launcher.submitter_settings import SubmitterSettings
 
 DEFAULT_SIGNALS = tuple(map(int, signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}))
 """The launcher may ignore some signals, and a job must not inherit that.
@@ -58,6 +63,11 @@ class Program(SimpleNamespace):
     allow_root: bool = False
     job_tokens: dict[str, str] | None = None
     """The credential of each job's attempt, by the job's id."""
+    temporary_prefix: str | None = None
+    """The beginning of the path of each job's TMPDIR."""
+    needs_temporary_folder = False
+    """False if the user has chosen a TMPDIR that exists. `job_variables` sets this, and also `submitter_settings`."""
+    submitter_settings = SubmitterSettings({})
     _variables: dict[bytes, bytes] | None = None
     _executable: str | None = None
 
@@ -72,6 +82,8 @@ class Program(SimpleNamespace):
         """
         if self._variables is None and _what_sets_variables(self) == _what_sets_variables(previous):
             self._variables = previous._variables
+            self.needs_temporary_folder = previous.needs_temporary_folder
+            self.submitter_settings = previous.submitter_settings
 
     def with_command(self, command: list[str], terminal_size: tuple[int, int] | None) -> "Program":
         """Returns a program that starts another command in the same way."""
@@ -94,9 +106,22 @@ class Program(SimpleNamespace):
             if self.terminal:
                 variables.setdefault("TERM", "xterm")
             variables |= self.variables or {}
+            self._take_settings_from(variables)
+            variables |= thread_defaults(variables, self.limit_settings.cpus)
             final = {**variables, "REFAB_ARRAY_INDEX": None, "PWD": self.folder, **allocation_variables}
             self._variables = {os.fsencode(k): os.fsencode(value) for k, value in final.items() if value is not None}
         return self._variables
+
+    def _take_settings_from(self, variables: dict[str, str]) -> None:
+        """Reads the variables that are meant for the launcher, and removes them."""
+        try:
+            self.submitter_settings = SubmitterSettings(variables)
+        except BadInput as error:
+            raise CannotStart("cannot-start", 126, f"{error!s:.300}") from error
+        chosen = variables.get("TMPDIR", "")
+        self.needs_temporary_folder = chosen == variables.get(SUBMITTER_TMPDIR) or not os.path.isdir(chosen)
+        for name in (UMASK, SOFT_LIMITS, SUBMITTER_TMPDIR):
+            variables.pop(name, None)
 
     def spawn(self, variables: dict[bytes, bytes], files: FileActions) -> int:
         try:
@@ -126,6 +151,6 @@ class Program(SimpleNamespace):
             os.chdir("/")
 
     def _spawn(self, path: str, command: list[str], variables: dict[bytes, bytes], files: FileActions) -> int:
-        if self.terminal:
-            return os.posix_spawn(path, command, variables, file_actions=files, setsid=True, setsigdef=DEFAULT_SIGNALS)
-        return os.posix_spawn(path, command, variables, file_actions=files, setpgroup=0, setsigdef=DEFAULT_SIGNALS)
+        group: dict[str, Any] = {"setsid": True} if self.terminal else {"setpgroup": 0}
+        with self.submitter_settings:
+            return os.posix_spawn(path, command, variables, file_actions=files, setsigdef=DEFAULT_SIGNALS, **group)

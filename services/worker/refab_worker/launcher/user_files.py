@@ -4,19 +4,23 @@ import errno
 import os
 import stat
 
-from refab_common.system.folders import make_folders
+from refab_common.system.folders import apply_umask, make_folders
 from refab_common.system.unix_users import opener
 
 
 class UserFile:
     """A file for a job's stdout or stderr. A failed write is kept in `problem`, and does not stop the job."""
 
-    def __init__(self, path: str, truncate: bool) -> None:
+    def __init__(self, path: str, truncate: bool, umask: int | None = None) -> None:
         self._path = path
         self.problem: str | None = None
         if not os.path.exists(parent := os.path.dirname(path)):
-            make_folders(parent)
-        self.descriptor = _open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if truncate else 0))
+            make_folders(parent, umask)
+        is_new = not os.path.exists(path)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | (os.O_TRUNC if truncate else 0)
+        self.descriptor = _open(path, flags, 0o666 & ~(umask or 0))
+        if is_new:
+            apply_umask(self.descriptor, os.path.dirname(path), 0o666, umask)
 
     def write(self, data: bytes) -> None:
         try:
@@ -38,7 +42,10 @@ class UserFile:
 class UserFiles:
     """The files that a job names for its streams. `streams` has the fields of `Streams`, with checked patterns."""
 
-    def __init__(self, streams: dict[str, object], folder: str, job: str, attempt: int, node: str) -> None:
+    def __init__(
+        self, streams: dict[str, object], folder: str, job: str, attempt: int, node: str, umask: int | None = None
+    ) -> None:
+        self._umask = umask
         self._streams = streams
         self._folder = folder
         submission, _, index = job.partition(".")
@@ -67,7 +74,7 @@ class UserFiles:
         # A file is not truncated if other jobs of the array, or an earlier attempt that is continued, have its path.
         shared = self._in_array and path == self._path(name, job="", index=-1)
         continued = self._is_retry and self._streams["retry_output"] == "append" and path == self._path(name, attempt=0)
-        return UserFile(path, truncate=not (self._streams["append"] or shared or continued))
+        return UserFile(path, truncate=not (self._streams["append"] or shared or continued), umask=self._umask)
 
     def merges(self) -> bool:
         """Whether stderr goes to stdout's file, which is open by now."""
@@ -79,11 +86,11 @@ def _same(one: str, other: str) -> bool:
     return os.path.isfile(one) and os.path.isfile(other) and os.path.samefile(one, other)
 
 
-def _open(path: str, flags: int) -> int:
+def _open(path: str, flags: int, mode: int = 0o666) -> int:
     """Refuses pipes and terminals, which could block the launcher, and its own streams by way of /dev/stdout."""
     if os.path.normpath(path).lstrip("/").startswith(("dev/std", "dev/fd/", "proc/self/")):
         raise OSError(errno.EINVAL, "it is not a file", path)
-    descriptor = opener(path, flags | os.O_NONBLOCK | os.O_NOCTTY)
+    descriptor = opener(path, flags | os.O_NONBLOCK | os.O_NOCTTY, mode)
     if stat.S_IFMT(os.fstat(descriptor).st_mode) not in (stat.S_IFREG, stat.S_IFCHR) or os.isatty(descriptor):
         os.close(descriptor)
         raise OSError(errno.EINVAL, "it is not a file", path)

@@ -5,6 +5,7 @@
 """
 
 import asyncio
+import json
 import logging
 import signal
 import time
@@ -18,6 +19,7 @@ from refab_common.contracts.jobs import JobSpec, Program
 from refab_common.contracts.streams import Streams, literal
 from refab_common.contracts.transfers import AwaitOutputs, DeliverOutputs, ReadCredentials, StoreInputs
 from refab_common.errors import BadInput, FileStoreFull, RefabError, Unreachable
+from refab_common.job_environment.process_settings import parse_umask
 from refab_common.system.listings import Found, Unpacking
 from refab_common.system.unix_users import choose_user
 from refab_worker.domain.effects import CollectFiles
@@ -65,9 +67,12 @@ class StagedAttempt:
 
     # Before the command starts
 
-    async def prepare(self, scratch: Scratch, allow_root: bool) -> Program:
+    async def prepare(self, scratch: Scratch, allow_root: bool, environment: Path | None) -> Program:
         """Makes and fills the attempt's directory. Returns the program that the launcher is to run in it."""
         program, spec = self.program, self.spec
+        if environment:
+            umask = parse_umask(json.loads(await in_thread(environment.read_bytes)))
+            self.state = self.state.model_copy(update={"umask": umask})
         if user := await in_thread(choose_user, program.unix_user, allow_root):
             folder = scratch.folder_for_other_user(self.state.folder)
             self.state = self.state.model_copy(update={"user": user, "folder": folder})
@@ -222,7 +227,7 @@ class StagedAttempt:
         found = await self._as_user(self._directory.streams)
         streams = await self._store(found.items()) if found else None
         if outputs or streams:
-            query = DeliverOutputs(**self._which, outputs=outputs, streams=streams)
+            query = DeliverOutputs(**self._which, outputs=outputs, streams=streams, umask=self.state.umask)
             try:
                 await self._transfer.ask(query, keep_waiting=lambda: wait and not self.is_stopping)
             except BadInput as error:

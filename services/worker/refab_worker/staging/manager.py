@@ -184,14 +184,16 @@ class StagingManager:
         self.notify(notices.StagingFailed(runner=runner, ticket=ticket, at=time.time(), detail=detail, kind=kind))
 
     async def _prepare_and_launch(self, attempt: StagedAttempt, launch: effects.Launch) -> None:
-        program = await attempt.prepare(self._scratch, self.context.allow_root_jobs)
+        digest = attempt.program.environment
+        environment = await self.context.files.try_fetch(digest) if digest else None
+        program = await attempt.prepare(self._scratch, self.context.allow_root_jobs, environment)
         state, spec = attempt.state, attempt.spec
         if spec.conda:
             program = await in_thread(self._software.in_conda, program, spec.conda, state.user)
         elif spec.container:
-            environment = await self.context.files.try_fetch(program.environment) if program.environment else None
             variables, device_files = await in_thread(self.context.access.variables_and_files, launch.allocation)
-            access = ContainerAccess(state.folder, variables, device_files, environment, state.user)
+            temporary_parent = self.context.temporary_folders.parent
+            access = ContainerAccess(state.folder, variables, device_files, environment, state.user, temporary_parent)
             program = await in_thread(self._software.in_container, program, spec, access)
         await in_thread(self._scratch.write_state, state)
         run = Run(ticket=state.ticket, job=state.which.job, attempt=state.which.attempt)

@@ -34,6 +34,8 @@ class StagingState(Model):
     folder: Path
     user: UnixUser | None = None
     """The job's user, if that is not the worker's own."""
+    umask: int | None = None
+    """The umask of the job's submitter, if it is known."""
     inputs: Fingerprints = Field(default_factory=dict)
     """The inode, size and time of each input file, which later show whether the job has changed it."""
 

@@ -17,6 +17,7 @@ import psutil
 from refab_common.contracts.files import CONDA, CONTAINER, is_image_path
 from refab_common.contracts.jobs import JobSpec, Program
 from refab_common.errors import BadInput
+from refab_common.job_environment.defaults import SUBMITTER_TMPDIR, THREAD_DEFAULTS, THREAD_VARIABLES
 from refab_common.names import TORCH_VARIABLES
 from refab_common.system.secret_variables import without_secrets
 from refab_common.system.unix_users import UnixUser, acting_as
@@ -53,6 +54,8 @@ class ContainerAccess(NamedTuple):
     environment: Path | None
     """The JSON file with the submitter's environment variables."""
     user: UnixUser | None
+    temporary_parent: Path = Path("/tmp")
+    """The folder in which the launcher makes the job's TMPDIR."""
 
 
 class Software:
@@ -97,6 +100,8 @@ class Software:
             # Without this, root's apptainer asks for every capability, which a worker in a container lacks.
             options += ["--userns"] if uid == 0 else []
             options += ["--nv"] if gpus else []
+            if access.temporary_parent != Path("/tmp"):  # Apptainer mounts /tmp by itself.
+                options += ["--mount", _mount(str(access.temporary_parent))]
             options += [*mounts, image if is_path or "://" in image else f"docker://{image}"]
         else:
             options = ["run", "--rm", "--interactive", "--name", _container_name(access.folder), "--network=host"]
@@ -108,6 +113,9 @@ class Software:
             options += ["--init", f"--user={uid}:{gid}"] if self._kind == "docker" else []
             options += ["--rootfs", f"{image}:O"] if is_path else [image.removeprefix("docker://")]
         variables = program.variables | _runtime_variables(access.user)
+        if self.detaches:  # The container has its own /tmp, and Podman keeps state that outlives the job in TMPDIR.
+            variables["TMPDIR"] = "/tmp" if access.user else os.environ.get("TMPDIR", "/tmp")
+            variables[SUBMITTER_TMPDIR] = ""
         command = (self._runtime, *options, *program.command)
         return program.model_copy(update={"command": command, "variables": variables})
 
@@ -194,6 +202,7 @@ def _variable_names(program: Program, access: ContainerAccess) -> list[str]:
     names.update(("REFAB_JOB_TOKEN", "REFAB_JOB_GATEWAY", "REFAB_JOB_CA"), program.variables, access.variables)
     if "REFAB_GANG_RANK" in program.variables:
         names.update(TORCH_VARIABLES)
+    names.update((*THREAD_VARIABLES, THREAD_DEFAULTS))
     if access.environment:
         names.update(json.loads(access.environment.read_bytes()))
     return sorted(name for name in names if name.isidentifier() and not name.startswith(NOT_FOR_A_CONTAINER))

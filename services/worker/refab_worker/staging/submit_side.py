@@ -90,7 +90,7 @@ class SubmitSide:
 
     async def _deliver(self, query: DeliverOutputs) -> None:
         spec, user = await self._look_up(query)
-        with await in_thread(Unpacking, Path(spec.folder), durable=True, user=user) as unpacking:
+        with await in_thread(Unpacking, Path(spec.folder), durable=True, user=user, umask=query.umask) as unpacking:
             await self._deliver_streams(query, spec, user)
             await self.transfer.unpack(query.outputs, unpacking)
             await self._look_up(query)  # Checks again, since a later attempt may have delivered meanwhile.
@@ -99,7 +99,7 @@ class SubmitSide:
     async def _deliver_streams(self, query: DeliverOutputs, spec: JobSpec, user: UnixUser | None) -> None:
         # The job read a copy of its stdin, so here an output may overwrite that file.
         streams = spec.model_dump(include=set(Streams.model_fields)) | {"stdin": None}
-        files = UserFiles(streams, spec.folder, query.job, query.attempt, query.node)
+        files = UserFiles(streams, spec.folder, query.job, query.attempt, query.node, query.umask)
         for entry in await self.transfer.entries(query.streams):
             if entry.digest and entry.path in ("stdout", "stderr"):
                 async with self.transfer.borrow(entry.digest, entry.size) as path:

@@ -42,6 +42,8 @@ class Task(UserModel):
     @property
     def needs_preparing(self) -> bool:
         """Whether the gateway has to handle the task before it is submitted. See `PrepareTask`."""
+        if self.export == "none":  # It still needs an environment, for its submitter's umask and limits.
+            return True
         return bool(self.env or self.image or self.namespace or self.spec.stored_inputs or self.spec.slurm_names)
 
 
