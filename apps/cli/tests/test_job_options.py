@@ -15,6 +15,7 @@ from refab_jobfiles.yaml_job import JobKeys
 from refab_jobfiles.yaml_workflow import NodeKeys
 
 NOT_OPTIONS = {"command", "image", "image_path", "stored_inputs", "templated", "variables"}
+NOT_OPTIONS |= {"exit_rules", "folder_inode", "slurm_names", "tasks"}
 LEFT_OUT = {
     "submit": {"folder", "send_program", "terminal"},
     "run": {"folder", "hold", "send_program", "terminal"},

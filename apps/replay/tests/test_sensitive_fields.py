@@ -49,7 +49,7 @@ def test_every_text_field_is_marked_or_listed_as_public():
 
     found = all_unmarked_texts()
 
-    assert not found - listed, f"mark these fields with `Sensitive`, or list them in {PUBLIC_FIELDS.name}"
+    assert not found - listed, f"mark {found - listed} with `Sensitive`, or list them in {PUBLIC_FIELDS.name}"
     assert not listed - found, f"remove these fields from {PUBLIC_FIELDS.name}"
 
 

@@ -9,6 +9,7 @@ import pytest
 from starlette.routing import Match
 
 from refab_common.contracts.api.accounts import User
+from refab_common.contracts.requests.scheduler import Changed
 from refab_gateway.application import ROUTES, make_router
 from refab_gateway.auth.callers import CALLER, Caller
 from refab_gateway.http.openapi import make_document
@@ -118,7 +119,7 @@ def test_a_rescue_ignores_the_body_that_a_cancel_refuses(monkeypatch, body):
     ("path", "body"), [("/workflows", {"id": "1", "name": "w", "nodes": 1}), ("/workflows/1/rescue", {"key": "k"})]
 )
 def test_a_draft_may_be_named_with_a_number(path, body):
-    backend = RecordingBackend({"id": "1", "jobs": 1})
+    backend = RecordingBackend(Changed(id="1", jobs=1))
 
     assert post(path, body | {"draft": 7}, backend=backend)[0] == 200
     assert backend.asked.draft == "ada/7"
@@ -140,7 +141,7 @@ def test_a_submission_with_an_empty_key_gets_a_random_one(key):
         ("/jobs", {"spec": {"command": ["true"]}}, 400, "spec.folder: is missing; add it"),
         ("/jobs", {"unix_user": "root"}, 400, "a job's unix_user comes from the token; leave it out"),
         ("/jobs/x/hold", {}, 400, "'x' is not a job id; ids look like 42, or 42.7 for a job of an array"),
-        ("/jobs/1/burn", {}, 404, "'burn' is not an action; use cancel, hold, release or rescue"),
+        ("/jobs/1/burn", {}, 404, "'burn' is not an action; use cancel, hold, release, rescue, requeue or signal"),
         ("/images/a/burn", {}, 400, "action: must be 'remove' or 'resume', not 'burn'"),
     ],
 )

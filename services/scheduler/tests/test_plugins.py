@@ -304,7 +304,7 @@ class Idle(Plugin):
         ("plugins:\n  bakfill:", r":3: plugins.bakfill: no installed package .* did you mean 'backfill'\?"),
         ("plugins:\n  'nowhere:X':", r":3: .*cannot be imported: ModuleNotFoundError"),
         ("plugins:\n  'json:loads':", r":3: .*not a subclass"),
-        ("plugins:\n  'outside:FromTheFuture':", r":3: .*needs version 99 of the plugin API; this Refab has 3"),
+        ("plugins:\n  'outside:FromTheFuture':", r":3: .*needs version 99 of the plugin API; this Refab has 4"),
         ("plugins:\n  'outside:Idle':", r":3: .*the method of no point"),
         ("plugins:\n  'outside:WithOptions':\n    sise: 2", r":4: .*no such option; did you mean 'size'\?"),
         ("plugins:\n  preemption:\n    grace: soon", r":4: plugins.preemption.grace: "),

@@ -184,7 +184,7 @@ class InteractiveJob:
         try:
             return connect(address, int(port), attempt_key(self._secret, self.id, str(attempt)))
         except OSError as error:
-            advice = "run this on a machine that can reach the nodes, or use sbatch or `refab run`"
+            advice = "run this on a machine that can reach the nodes, or use sbatch or `refab run -- COMMAND`"
             raise RefabError(f"cannot reach job {self.id} on {address} ({error}); {advice}") from None
 
 
