@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from refab.calls.submitting import PartlySubmitted
     from refab.channel import Channel
     from refab.client import Client, OutputLost
+    from refab.job_list import JobList
     from refab.port_forward import PortForward
     from refab.workflow import Workflow
     from refab_common.contracts.cluster import ImageConfig
@@ -20,6 +21,7 @@ __all__ = [
     "Forbidden",
     "ImageConfig",
     "Job",
+    "JobList",
     "JobSpec",
     "NotFound",
     "OutputLost",
@@ -36,6 +38,7 @@ _MODULES = {
     "Channel": "refab.channel",
     "PortForward": "refab.port_forward",
     "Client": "refab.client",
+    "JobList": "refab.job_list",
     "OutputLost": "refab.client",
     "PartlySubmitted": "refab.calls.submitting",
     "Workflow": "refab.workflow",

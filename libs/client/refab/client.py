@@ -24,6 +24,7 @@ from refab.calls.submitting import SubmitCalls, make_submission
 from refab.calls.watching import WatchingCalls
 from refab.calls.workflows import WorkflowCalls
 from refab.connection import CALL_RETRY_TIMEOUT, WATCH_RETRY_TIMEOUT, checked_id, with_query
+from refab.job_list import JobList
 from refab.replies import SetAside, Status, SubmittedJob, Wait
 from refab.signature import with_job_keywords
 from refab_common.contracts.base import Done
@@ -151,7 +152,7 @@ class Client(
         since: Moment | None = None,
         fold: bool = False,
         all_attempts: bool = True,
-    ) -> list[Job]:
+    ) -> JobList:
         """Returns the jobs that match, in the order of their ids. With `fold`, an array is one entry.
 
         `state` can be a list of states, of which a job must have one.
@@ -167,7 +168,7 @@ class Client(
         jobs = [
             job for page in self._pages(JobPage, "/jobs", **filters, namespace=namespace, **form) for job in page.jobs
         ]
-        return list(map(self._with_all_attempts, jobs)) if all_attempts else jobs
+        return JobList(map(self._with_all_attempts, jobs) if all_attempts else jobs)
 
     def why(self, id: JobOrId, *, failures: bool = True) -> Explanation:
         """Says why a job waits, is held or has failed, and what would change that.

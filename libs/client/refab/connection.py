@@ -6,15 +6,15 @@
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 from urllib.parse import quote, urlencode
 
 from refab.home import Address, is_supervised, local_address, refab_home, saved_login
 from refab.job_token import explain_missing_job_token, find_job_gateway, has_own_cluster, job_token
-from refab.transport import Transport
-from refab_common.errors import Unreachable
+from refab.transport import Authority, BaseTransport, Body, Retries, Transport
+from refab_common.errors import RefabError, Unreachable
 from refab_common.job_options.value_types import HasId, JobOrId
 from refab_common.names import TOKEN_PREFIX
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from refab_common.contracts.base import Model
 
 Reply = TypeVar("Reply", bound="Model")
+Result = TypeVar("Result")
+AnyTransport = TypeVar("AnyTransport", bound=BaseTransport)
 
 CALL_RETRY_TIMEOUT = 20.0
 """For how many seconds an ordinary call is repeated while the cluster is unreachable."""
@@ -29,8 +31,46 @@ WATCH_RETRY_TIMEOUT = 60.0
 """For how many seconds a call that waits for jobs or follows a stream is repeated."""
 
 
-class Connection:
-    """The base of `Client` and of each group of its methods. It owns the address, the token and the transport."""
+class Request:
+    """One HTTP request that an operation wants sent. It is a POST, or a GET if there is no body.
+
+    `patience` is for how many seconds the request may wait at the gateway.
+    """
+
+    def __init__(
+        self, path: str, body: Body = None, retry_timeout: float = CALL_RETRY_TIMEOUT, patience: float = 0
+    ) -> None:
+        self.method = "GET" if body is None else "POST"
+        self.path = path
+        self.body = body
+        self.retry_timeout = retry_timeout
+        self.patience = patience
+
+
+Operation = Generator[Request, bytes, Result]
+"""A generator that yields requests and returns a result, but sends nothing itself, so both clients can perform it.
+
+The client sends each request, and resumes the generator with the reply's body, or raises the RefabError inside it.
+"""
+
+
+def call(
+    reply: type[Reply], path: str, body: object = None, retry_timeout: float = CALL_RETRY_TIMEOUT, patience: float = 0
+) -> Operation[Reply]:
+    """The operation of one JSON request. Fields that a newer gateway adds to the reply are ignored."""
+    answer = yield Request(path, None if body is None else json.dumps(body).encode(), retry_timeout, patience)
+    return reply.model_validate_json(answer, extra="ignore")
+
+
+def upload(path: Path) -> Operation[None]:
+    with path.open("rb") as file:
+        yield Request("/files", file)
+
+
+class BaseConnection(Generic[AnyTransport]):
+    """The base of the blocking and the asynchronous client. It owns the address, the token and the transport."""
+
+    _transport: AnyTransport
 
     def __init__(
         self, url: str | None = None, token: str | None = None, ca: str | os.PathLike[str] | None = None
@@ -63,7 +103,7 @@ class Connection:
         self.url = saved.url
         self.token = (token or saved.token).strip()
         self.ca = os.fspath(ca) if ca else os.environ.get("REFAB_TLS_CA") or saved.ca
-        self._transport = Transport(self.url, self.token, advice, is_running, self.ca)
+        self._transport = self._new_transport(advice, is_running, self.ca)
 
     def _use_job_gateway(self, token: str, ca: str | os.PathLike[str] | None) -> None:
         gateway = find_job_gateway()
@@ -72,7 +112,17 @@ class Connection:
         self.token = token.strip()
         self.ca = authority if isinstance(authority, str) else None
         advice = "check that the gateway runs, and the setting REFAB_GATEWAY_URLS of this node's worker"
-        self._transport = Transport(self.url, self.token, advice, True, authority)
+        self._transport = self._new_transport(advice, True, authority)
+
+    def _new_transport(self, advice: str, is_running: bool, authority: Authority) -> AnyTransport:
+        raise NotImplementedError
+
+
+class Connection(BaseConnection[Transport]):
+    """The base of `Client` and of each group of its methods."""
+
+    def _new_transport(self, advice: str, is_running: bool, authority: Authority) -> Transport:
+        return Transport(self.url, self.token, advice, is_running, authority)
 
     def __enter__(self) -> Self:
         return self
@@ -83,22 +133,41 @@ class Connection:
     def close(self) -> None:
         self._transport.close()
 
+    def _perform(self, operation: Operation[Result]) -> Result:
+        """Sends the operation's requests one after another, and returns its result."""
+        try:
+            request = next(operation)
+            while True:
+                try:
+                    answer = self._transport.call(
+                        request.method,
+                        request.path,
+                        request.body,
+                        retry_timeout=request.retry_timeout,
+                        patience=request.patience,
+                    )
+                except RefabError as error:
+                    request = operation.throw(error)
+                else:
+                    request = operation.send(answer)
+        except StopIteration as end:
+            result: Result = end.value
+            return result
+        finally:
+            operation.close()
+
     def _upload(self, path: Path) -> None:
-        with path.open("rb") as file:
-            self._transport.call("POST", "/files", file, retry_timeout=CALL_RETRY_TIMEOUT)
+        self._perform(upload(path))
 
     def _call(
         self, reply: type[Reply], path: str, body: object = None, retry_timeout: float = CALL_RETRY_TIMEOUT
     ) -> Reply:
         """Sends a GET, or a POST if there is a body. Fields that a newer gateway adds to the reply are ignored."""
-        method, data = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        answer = self._transport.call(method, path, data, retry_timeout=retry_timeout)
-        return reply.model_validate_json(answer, extra="ignore")
+        return self._perform(call(reply, path, body, retry_timeout))
 
     def _long_poll(self, reply: type[Reply], path: str, body: object, patience: float) -> Reply:
         """Sends a POST that may wait at the gateway for `patience` seconds. It is not repeated."""
-        answer = self._transport.call("POST", path, json.dumps(body).encode(), retry_timeout=0, patience=patience)
-        return reply.model_validate_json(answer, extra="ignore")
+        return self._perform(call(reply, path, body, retry_timeout=0, patience=patience))
 
     def _pages(self, reply: type[Reply], path: str, **query: object) -> Iterator[Reply]:
         """Yields every page of a list. Each page's `next` says where the following one begins."""
@@ -116,19 +185,17 @@ class Connection:
 
         A stream that cannot be resumed in the middle sets `only_until_first_line`.
         """
-        last_contact = time.monotonic()
+        retries = Retries(self._transport, retry_timeout, only_until_first_line)
         while True:
             try:
                 for line in self._transport.lines(path()):
                     if line:
-                        retry_timeout = 0 if only_until_first_line else retry_timeout
                         yield line
-                    last_contact = time.monotonic()
+                    retries.note_line(line)
                 return
-            except Unreachable:
-                if not self._transport.is_worth_waiting(last_contact, retry_timeout):
-                    raise
-            time.sleep(0.2)
+            except Unreachable as error:
+                pause = retries.pause_or_raise(error)
+            time.sleep(pause)
 
 
 def checked_id(id: JobOrId) -> str:

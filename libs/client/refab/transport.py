@@ -1,6 +1,7 @@
 """Sends HTTP requests to the gateway over reused connections, and retries them while the cluster restarts.
 
-It uses `http.client` directly, because importing urllib3 would make every command start noticeably later.
+`Transport` uses `http.client` directly, because importing urllib3 would make every command start noticeably later.
+The other classes here do no I/O, and the asynchronous transport in `refab.aio` uses them too.
 """
 
 import base64
@@ -10,7 +11,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from ssl import SSLCertVerificationError, SSLContext, SSLError, create_default_context
@@ -33,8 +34,8 @@ Authority = str | bytes | None
 """The certificate authority to trust: its file, its certificates as DER, or None for the system's authorities."""
 
 
-class Transport:
-    """The HTTP layer of one client. It owns a pool of idle connections, which any thread can take from.
+class BaseTransport:
+    """What the blocking and the asynchronous transport share: how to reach the gateway, and what its failures mean.
 
     It turns the gateway's error replies into our exceptions, and a failure of the network into `Unreachable`, whose
     message ends with `advice`.
@@ -58,11 +59,101 @@ class Transport:
         self._prefix = f"{self._address.path.rstrip('/')}/api/v1"
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
         self._proxy = None if _is_loopback(self._host) else _proxy_for(self._address)
+        self._is_known_to_run = is_running
+
+    def is_worth_waiting(self, unreachable_since: float, retry_timeout: float) -> bool:
+        limit = retry_timeout if self._is_known_to_run else min(retry_timeout, FIRST_CONTACT_SECONDS)
+        return time.monotonic() - unreachable_since < limit
+
+    def _refusal(self, status: int, body: bytes) -> RefabError:
+        try:
+            error = error_for(**json.loads(body)["error"])
+        except (ValueError, LookupError, TypeError):
+            return Unreachable(f"{self._url} answers with HTTP {status}, not as Refab does; {self._advice}")
+        self._is_known_to_run = True
+        return error
+
+    def _network_failure(self, error: BaseException) -> RefabError:
+        if isinstance(error, SSLCertVerificationError):
+            return RefabError(
+                f"{self._url} is not trusted ({error.verify_message}); use a name that its certificate has, "
+                "and give its authority's certificate in REFAB_TLS_CA or to `refab login URL --ca FILE`"
+            )
+        if isinstance(error, SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+            return RefabError(f"{self._url} does not speak TLS; check the URL's scheme and port")
+        cause = getattr(error, "strerror", None) or ("timed out" if isinstance(error, TimeoutError) else "cut off")
+        return Unreachable(f"the cluster at {self._url} does not answer ({cause}); {self._advice}")
+
+
+class Retries:
+    """Decides when to repeat one request or stream while the cluster is unreachable, and when to give up."""
+
+    def __init__(self, transport: BaseTransport, timeout: float, only_until_first_line: bool = False) -> None:
+        """A stream that cannot be resumed in the middle sets `only_until_first_line`."""
+        self._transport = transport
+        self._timeout = timeout
+        self._only_until_first_line = only_until_first_line
+        self._last_contact = time.monotonic()
+        self._pause = 0.02
+
+    def note_line(self, line: bytes) -> None:
+        """Starts the timeout again, because a line of the stream has arrived."""
+        self._last_contact = time.monotonic()
+        if line and self._only_until_first_line:
+            self._timeout = 0
+
+    def pause_or_raise(self, error: Unreachable) -> float:
+        """Returns the seconds to wait before the next try."""
+        if not self._transport.is_worth_waiting(self._last_contact, self._timeout):
+            raise error
+        self._pause = min(self._pause * 2, 0.25)
+        return self._pause
+
+
+class RateLimitRetries:
+    """Decides when to repeat one request that the gateway answers with HTTP 429, and when to give up."""
+
+    def __init__(self) -> None:
+        self._deadline = time.monotonic() + RATE_LIMIT_SECONDS
+        self._has_warned = False
+
+    def pause_or_raise(self, status: int, retry_after: str, refusal: RefabError) -> float:
+        """Returns the seconds to wait before the next try. A refusal with any other status is raised."""
+        if status != 429 or time.monotonic() > self._deadline:
+            raise refusal
+        asked = retry_after[:9]
+        pause = min(max(int(asked), 1), LONGEST_PAUSE) if asked.isdecimal() else 1
+        if pause > 1 and not self._has_warned:
+            import logging  # `refab submit` starts sooner without it.
+
+            self._has_warned = True
+            logging.getLogger(__name__).warning("refab: waiting for the gateway: %s", refusal)
+        return pause
+
+
+class LineSplitter:
+    """Splits the chunks of a JSON Lines stream into lines, and raises the error with which a stream may end."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    def split(self, chunk: bytes) -> Iterator[bytes]:
+        *complete_lines, self._rest = (self._rest + chunk).split(b"\n")
+        for line in complete_lines:
+            if line.startswith(b'{"error":'):
+                raise error_for(**json.loads(line)["error"])
+            yield line
+
+
+class Transport(BaseTransport):
+    """The HTTP layer of one blocking client. It owns a pool of idle connections, which any thread can take from."""
+
+    def __init__(self, url: str, token: str, advice: str, is_running: bool, authority: Authority = None) -> None:
+        super().__init__(url, token, advice, is_running, authority)
         if self._proxy and self._address.scheme == "http":
             self._prefix = f"http://{self._address.netloc}{self._prefix}"
             self._headers |= _proxy_authorization(self._proxy)
         self._idle: list[tuple[int, HTTPConnection]] = []  # Each with the id of the process that used it.
-        self._is_known_to_run = is_running
         weakref.finalize(self, _close_all, self._idle)
 
     def close(self) -> None:
@@ -73,28 +164,21 @@ class Transport:
 
         `patience` is for how many seconds the gateway may rightly be silent, because the request waits for a change.
         """
-        since = time.monotonic()
-        pause = 0.04
+        retries = Retries(self, retry_timeout)
         while True:
             try:
                 with self._exchange(method, path, body, patience) as response:
                     return response.read()
-            except Unreachable:
-                if not self.is_worth_waiting(since, retry_timeout):
-                    raise
+            except Unreachable as error:
+                pause = retries.pause_or_raise(error)
             time.sleep(pause)
-            pause = min(pause * 2, 0.25)
 
     def lines(self, path: str) -> Iterator[bytes]:
         """Yields the lines of a JSON Lines stream, without retrying. The gateway sends blank lines to keep it alive."""
         with self._exchange("GET", path, None) as response:
-            rest = b""
+            splitter = LineSplitter()
             while chunk := response.read1(1 << 20):
-                *complete_lines, rest = (rest + chunk).split(b"\n")
-                for line in complete_lines:
-                    if line.startswith(b'{"error":'):
-                        raise error_for(**json.loads(line)["error"])
-                    yield line
+                yield from splitter.split(chunk)
 
     def chunks(self, path: str) -> Iterator[bytes]:
         """Yields the bytes of a download, without retrying. A download that is cut off raises Unreachable."""
@@ -102,55 +186,28 @@ class Transport:
             while chunk := response.read(1 << 20):
                 yield chunk
 
-    def is_worth_waiting(self, unreachable_since: float, retry_timeout: float) -> bool:
-        limit = retry_timeout if self._is_known_to_run else min(retry_timeout, FIRST_CONTACT_SECONDS)
-        return time.monotonic() - unreachable_since < limit
-
     @contextmanager
     def _exchange(self, method: str, path: str, body: Body, patience: float = 0) -> Iterator[HTTPResponse]:
         """Yields a successful response. Its connection returns to the pool if the body has been read to its end."""
+        retries = RateLimitRetries()
         try:
-            connection, response = self._send_at_allowed_rate(method, path, body, patience)
-            try:
-                if response.status != 200:
-                    raise self._refusal(response)
-                self._is_known_to_run = True
-                yield response
-            finally:
-                if response.isclosed():
-                    self._idle.append((os.getpid(), connection))
-                else:
-                    connection.close()
-        except SSLCertVerificationError as error:
-            raise RefabError(
-                f"{self._url} is not trusted ({error.verify_message}); use a name that its certificate has, "
-                "and give its authority's certificate in REFAB_TLS_CA or to `refab login URL --ca FILE`"
-            ) from None
+            while True:
+                connection, response = self._send(method, path, body, patience)
+                try:
+                    if response.status == 200:
+                        self._is_known_to_run = True
+                        yield response
+                        return
+                    refusal = self._refusal(response.status, response.read())
+                finally:
+                    if response.isclosed() and response.status != 429:
+                        self._idle.append((os.getpid(), connection))
+                    else:
+                        connection.close()
+                time.sleep(retries.pause_or_raise(response.status, response.getheader("Retry-After", ""), refusal))
         except (OSError, HTTPException) as error:
             self.close()
-            if isinstance(error, SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
-                raise RefabError(f"{self._url} does not speak TLS; check the URL's scheme and port") from None
-            cause = getattr(error, "strerror", None) or ("timed out" if isinstance(error, TimeoutError) else "cut off")
-            raise Unreachable(f"the cluster at {self._url} does not answer ({cause}); {self._advice}") from None
-
-    def _send_at_allowed_rate(
-        self, method: str, path: str, body: Body, patience: float
-    ) -> tuple[HTTPConnection, HTTPResponse]:
-        deadline = time.monotonic() + RATE_LIMIT_SECONDS
-        has_warned = False
-        while True:
-            connection, response = self._send(method, path, body, patience)
-            if response.status != 429 or time.monotonic() > deadline:
-                return connection, response
-            asked = response.getheader("Retry-After", "")[:9]
-            pause = min(max(int(asked), 1), LONGEST_PAUSE) if asked.isdecimal() else 1
-            with closing(connection):
-                if pause > 1 and not has_warned:
-                    import logging  # `refab submit` starts sooner without it.
-
-                    has_warned = True
-                    logging.getLogger(__name__).warning("refab: waiting for the gateway: %s", self._refusal(response))
-            time.sleep(pause)
+            raise self._network_failure(error) from None
 
     def _send(self, method: str, path: str, body: Body, patience: float) -> tuple[HTTPConnection, HTTPResponse]:
         while True:
@@ -187,14 +244,6 @@ class Transport:
         if self._proxy and self._tls:
             connection.set_tunnel(self._host, port, _proxy_authorization(self._proxy))
         return connection
-
-    def _refusal(self, response: HTTPResponse) -> RefabError:
-        try:
-            error = error_for(**json.loads(response.read())["error"])
-        except (ValueError, LookupError, TypeError):
-            return Unreachable(f"{self._url} answers with HTTP {response.status}, not as Refab does; {self._advice}")
-        self._is_known_to_run = True
-        return error
 
 
 def client_context(authority: Authority) -> SSLContext:

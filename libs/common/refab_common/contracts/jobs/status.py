@@ -1,15 +1,19 @@
 """Describes what has become of a job since it was submitted: its state and its attempts."""
 
+import shlex
+import time
 from collections.abc import Iterable
 from itertools import takewhile
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import model_validator
 
 from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, Digest, Model, Reason, Time
+from refab_common.contracts.jobs.display import Row, format_counts, html_fields, html_table
 from refab_common.contracts.jobs.spec import JobSpec
 from refab_common.contracts.usage import Usage
 from refab_common.errors import BadInput
+from refab_common.units import format_duration, format_size, format_time, plural
 
 State = Literal["pending", "running", "held", "succeeded", "failed", "cancelled"]
 Stream = Literal["stdout", "stderr"]
@@ -148,3 +152,68 @@ class Job(Model):
         if self.state in ("pending", "held") and self.reason is None:
             raise ValueError(f"a {self.state} job needs a reason")
         return self
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        """IPython prints this in place of `repr`, which has every field of the spec."""
+        counts = f": {format_counts(self.counts)}" if self.counts else ""
+        printer.text(f"<Job {self.id} {self.name!r} {self.state}{counts}>")
+
+    def _repr_html_(self) -> str:
+        """A notebook shows this: the job's main fields, and its latest attempts."""
+        spec = self.spec
+        needs = [plural(spec.cpus, "CPU"), format_size(spec.memory_bytes)]
+        if spec.gpus:
+            needs.append(plural(spec.gpus, "GPU"))
+        needs += [f"{count} x {function}" for function, count in spec.functions.items()]
+        fields = {
+            "Job": self.id,
+            "Name": self.name,
+            "Owner": self.owner,
+            "State": self.state,
+            "Reason": self.reason and self.reason.message,
+            "Jobs": self.counts and format_counts(self.counts),
+            "Exit code": self.exit_code,
+            "Peak memory": _peak_memory(self.attempts[-1]) if self.attempts else None,
+            "Warnings": "; ".join(self.warnings),
+            "Submitted": format_time(self.submitted_at),
+        }
+        if self.workflow != self.id:  # The spec of a whole workflow is only a placeholder.
+            fields |= {"Command": shlex.join(spec.command), "Needs": ", ".join(needs)}
+        if not self.attempts:
+            return html_fields(fields)
+        return html_fields(fields) + html_table(_ATTEMPT_COLUMNS, map(_attempt_row, self.attempts[-10:]))
+
+
+JOB_COLUMNS = ("Job", "Name", "State", "Node", "Run time", "Peak memory", "Detail")
+_ATTEMPT_COLUMNS = ("Attempt", "Node", "Run time", "Peak memory", "Outcome", "Exit code")
+
+
+def job_row(job: Job) -> Row:
+    """Returns the values for `JOB_COLUMNS`. Those about running are of the job's last attempt."""
+    detail = format_counts(job.counts) if job.counts else job.reason and job.reason.message
+    if not job.attempts:
+        return job.id, job.name, job.state, None, None, None, detail
+    last = job.attempts[-1]
+    return job.id, job.name, job.state, _nodes(last), _run_time(last), _peak_memory(last), detail
+
+
+def _attempt_row(attempt: Attempt) -> Row:
+    usage = _run_time(attempt), _peak_memory(attempt)
+    return attempt.number, _nodes(attempt), *usage, attempt.outcome, attempt.exit_code
+
+
+def _nodes(attempt: Attempt) -> str:
+    return ", ".join(attempt.nodes) or attempt.node
+
+
+def _run_time(attempt: Attempt) -> str | None:
+    if attempt.started_at is None:
+        return None
+    return format_duration(max(0, (attempt.ended_at or time.time()) - attempt.started_at))
+
+
+def _peak_memory(attempt: Attempt) -> str | None:
+    if attempt.peak_memory_bytes is None:
+        return None
+    size = format_size(attempt.peak_memory_bytes)
+    return f"at least {size}" if attempt.usage and attempt.usage.peak_is_lower_bound else size
