@@ -17,7 +17,7 @@ from support.waiting import wait_until
 # These commands only send requests to the gateway and print the replies, so a new process would prove nothing more.
 _IN_PROCESS_COMMANDS = {
     *("submit", "jobs", "show", "why", "usage", "cancel", "hold", "release", "rescue", "workflows"),
-    *("requeue", "signal"),
+    *("requeue", "signal", "update"),
     *("images", "devices", "nodes", "pools", "namespaces", "policy", "users", "tokens", "whoami"),
     "reservations",
 }

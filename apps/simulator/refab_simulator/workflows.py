@@ -6,16 +6,20 @@ which the service reads the job file of a node, and a `Described` is what such a
 
 from collections.abc import Mapping
 from itertools import count
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
+from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.requests.scheduler import ReserveId
+from refab_common.contracts.requests.updates import Updated, UpdateJobs
 from refab_common.contracts.workflows import (
     AddNodes,
     ChangeWorkflow,
     GetGraph,
     GraphNode,
+    PreviewWorkflowUpdate,
     RescueWorkflow,
     StartWorkflow,
+    UpdateWorkflow,
 )
 from refab_common.errors import RefabError
 from refab_common.graphs import in_parts
@@ -70,6 +74,16 @@ class MemoryWorkflows:
     def change(self, action: Literal["cancel", "hold", "release"], id: str) -> None:
         self._cluster.ask(ChangeWorkflow(id=id, action=action, user="user"))
         self._cluster.settle()
+
+    def update(self, id: str, **values: Any) -> Updated:
+        """Updates a workflow or a node. `values` takes fields of `JobSpec`, other than the name."""
+        changes = SpecChanges(**values)
+        core = cast(WorkflowCore, self._cluster.parts["workflow"].core)
+        jobs = core.preview_update(PreviewWorkflowUpdate(id=id, changes=changes))
+        updated = self._cluster.ask(UpdateJobs(job=id, changes=changes, user="user", workflow_jobs=jobs))
+        self._cluster.ask(UpdateWorkflow(id=id, changes=changes, user="user", updated_jobs=jobs.submitted))
+        self._cluster.settle()
+        return updated
 
     @property
     def views(self) -> WorkflowViews:

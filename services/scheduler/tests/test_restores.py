@@ -290,3 +290,18 @@ def test_an_advance_reservation_outlasts_a_restore_and_evicts_a_job_that_was_ado
 
     assert (cluster.reservations()["class"].state, cluster.node_of(job)) == ("active", "n2")
     assert cluster.devices()[0].regions[0].image == "zip"
+
+
+@pytest.mark.parametrize("is_in_backup", [True, False])
+def test_a_job_whose_time_limit_was_changed_runs_on_to_that_limit(cluster, is_in_backup):
+    cluster.add_node("n1")
+    job = cluster.submit(time_limit=10)
+    before = back_up(cluster)
+    cluster.update(job, time_limit=30)
+
+    restore(cluster, back_up(cluster) if is_in_backup else before)
+
+    cluster.advance(20)
+    assert (cluster.job(job).state, cluster.job(job).spec.time_limit) == ("running", 30)
+    cluster.advance(20)
+    assert (cluster.why(job).message, runs_of(cluster, job)) == ("reached its time limit of 30s on n1", 1)

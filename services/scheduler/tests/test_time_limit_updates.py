@@ -92,6 +92,16 @@ def test_an_extension_may_not_delay_a_reserved_start(cluster, backfilled):
     assert cluster.why(wide).expected_start == start
 
 
+def test_a_start_is_reserved_for_a_job_that_has_become_due_while_nothing_happened(cluster):
+    cluster.submit(100)
+    cluster.advance(101)
+    job = cluster.submit(time_limit=100)
+    wide = cluster.submit(cpus=4, time_limit=1)
+    cluster.advance(20)
+    with pytest.raises(Refused, match=f"would delay job {wide}"):
+        cluster.update(job, time_limit=200)
+
+
 def test_an_operator_may_delay_it_and_backfill_then_plans_with_the_new_end(cluster, backfilled):
     short, wide = backfilled
     start = cluster.why(wide).expected_start

@@ -1,5 +1,7 @@
 """How a real launcher sends signals, and warns a job of its time limit and of an eviction."""
 
+import time
+
 import pytest
 
 from support.launcher import LauncherHarness
@@ -77,3 +79,28 @@ def test_a_job_that_exits_on_the_warning_of_an_eviction_has_not_succeeded_and_le
     launcher.order("recall", [1], True, None, 600)
     launcher.until(lambda: launcher.exited)
     assert (launcher.exits[1].outcome, launcher.exits[1].exit_code) == ("stopped", 0)
+
+
+def test_the_warning_follows_a_changed_time_limit(launcher):
+    start(launcher, time_limit=1000, warning_signal=["SIGUSR1", 500, "main"])
+    launcher.order("time_limit", 1, 500.1)
+    assert got(launcher, 1) == ["main USR1"]
+    launcher.order("time_limit", 1, 1000)
+    launcher.order("signal", 1, "SIGUSR2", "main")
+    assert got(launcher, 2) == ["main USR1", "main USR2"]
+
+
+def test_a_job_that_was_warned_is_warned_again_before_its_extended_limit(launcher):
+    began = time.monotonic()
+    start(launcher, time_limit=1000, warning_signal=["SIGUSR1", 500, "main"])
+    launcher.order("time_limit", 1, 500.01)
+    got(launcher, 1)
+    launcher.order("time_limit", 1, 500.3 + time.monotonic() - began)
+    assert got(launcher, 2) == ["main USR1", "main USR1"]
+
+
+def test_a_time_limit_that_arrives_before_its_job_is_applied(launcher):
+    launcher.order("time_limit", 1, 0.05)
+    launcher.run("sleep 600", 1, time_limit=600)
+    launcher.until(lambda: launcher.exited)
+    assert launcher.exited == [(1, "time-limit")]

@@ -134,7 +134,7 @@ class SchedulerCore(Core):
             self._nodes.update(node)
         allocations.reindex(self._nodes, self.advance_reservations)
         self._job_commands.reindex(self._dependencies, self._nodes)
-        self._updates.reindex(self._dependencies.start_times)
+        self._updates.reindex(self._dependencies.start_times, order)
         demand = DemandReporter(self, queues, self._nodes, cycles, catalogue, plugins)
         self._pass = SchedulingPass(self, queues, allocations, order, cycles, demand, catalogue, pending, plugins)
         self._dispatcher = Dispatcher(self, store, allocations, order, catalogue, pending, settings)

@@ -14,13 +14,13 @@ from refab_common.core import Core, Records
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes
 from refab_scheduler.domain.framework import Plugins
+from refab_scheduler.domain.jobs.admission import admit, check_changes
 from refab_scheduler.domain.jobs.archive import Archive, ArchivedJob, job_json, submission_json
 from refab_scheduler.domain.jobs.attempt_history import archive_attempts
 from refab_scheduler.domain.jobs.specs import same_jobs
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.job_states import FinalState
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
-from refab_scheduler.domain.updates.admission import admit, check_changes
 
 JOBS_AT_ONCE = 1024
 ROUND_SECONDS = 3600

@@ -19,19 +19,19 @@ from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.conditions.start_times import StartTimes
 from refab_scheduler.domain.framework import Plugins
+from refab_scheduler.domain.jobs.admission import admit, check_changes, flags_of
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
 from refab_scheduler.domain.jobs.selection import select_jobs
 from refab_scheduler.domain.jobs.specs import SameJobs
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.jobs.workflows import WorkflowJobs
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
-from refab_scheduler.domain.updates.admission import admit, check_changes
+from refab_scheduler.domain.queues.order import QueueOrder
 from refab_scheduler.domain.updates.targets import (
     Targets,
     changes_for_running,
     describe_results,
     find_targets,
-    flags_of,
     indexes_of,
 )
 from refab_scheduler.domain.updates.time_limits import TimeLimits
@@ -57,8 +57,10 @@ class JobUpdates:
     _namespaces: Namespaces
     _plugins: Plugins
 
-    def reindex(self, start_times: StartTimes) -> None:
+    def reindex(self, start_times: StartTimes, order: QueueOrder) -> None:
+        """Takes the two parts that the core builds anew whenever it loads its records."""
         self._start_times = start_times
+        self._order = order
 
     @handles
     def update_jobs(self, request: UpdateJobs) -> Updated:
@@ -120,7 +122,7 @@ class JobUpdates:
         for one in targets:
             submission = one.submission
             groups = list(self._store.specs.preview(submission, one.waiting, request.changes))
-            groups += self._preview_on_workers(submission, one.recalled, request.changes)
+            groups += self._preview_on_workers(submission, one.to_recall, request.changes)
             groups += self._preview_on_workers(submission, one.running if for_running else [], for_running)
             warnings += admit(self._plugins, submission, groups)
             warnings += self._retries_used(one, request.changes)
@@ -132,6 +134,7 @@ class JobUpdates:
         if "time_limit" in for_running.values:
             on_workers = [job for one in targets for job in one.running if job.allocation_id]
             related = {one.submission.id for one in targets}
+            self._order.refresh(self._store.counters.submission)  # A job may have become due since the last step.
             limits = TimeLimits(self._core, self._allocations, self._plugins)
             warnings += limits.check(on_workers, for_running.values["time_limit"], related, request.by_operator)
         return tuple(dict.fromkeys(warnings))[:MOST_WARNINGS]
@@ -171,8 +174,8 @@ class JobUpdates:
             self._start_times.watch(submission)
             self._store.check_conditions_again(submission)
 
-        self._change_on_leaving(submission, targets.recalled, changes, request.user, after_recall=True)
-        self._allocations.recall([job for job in targets.recalled if not (job.recalled or job.eviction)])
+        self._change_on_leaving(submission, targets.to_recall, changes, request.user, after_recall=True)
+        self._allocations.recall([job for job in targets.to_recall if not (job.recalled or job.eviction)])
 
         if targets.running and (for_running := changes_for_running(request)):
             self._change_on_leaving(submission, targets.running, for_running, request.user, after_recall=False)
@@ -203,7 +206,7 @@ class JobUpdates:
 def _check_states(request: UpdateJobs, targets: Sequence[Targets]) -> None:
     """Refuses an update if one of its options would reach no job at all."""
     nodes = request.workflow_jobs
-    if (nodes and nodes.unsubmitted) or any(one.waiting or one.recalled for one in targets):
+    if (nodes and nodes.unsubmitted) or any(one.waiting or one.to_recall for one in targets):
         return
     if not any(one.running for one in targets):
         if request.filter:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.requests.updates import UpdatedGroup, UpdateJobs, UpdateResult
 from refab_common.indexes import Indexes
-from refab_common.job_option_table import JOB_OPTIONS
 from refab_scheduler.domain.allocations.table import AllocationTable
+from refab_scheduler.domain.jobs.admission import flags_of
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
 
@@ -22,7 +22,7 @@ class Targets:
     submission: Submission
     waiting: Indexes
     """Those that are on no worker, which includes held ones."""
-    recalled: list[JobRecord] = field(default_factory=list)
+    to_recall: list[JobRecord] = field(default_factory=list)
     """Those that are queued on a worker behind another job, or are already being taken off their worker."""
     running: list[JobRecord] = field(default_factory=list)
     """Those that run, or that their worker is starting. All members of a gang count if one does."""
@@ -41,10 +41,10 @@ def find_targets(store: JobStore, allocations: AllocationTable, submission: Subm
             continue
         is_first = next(iter(allocations.of(job).jobs)) == job.ticket
         if job.eviction or (job.state == "assigned" and (job.recalled or not is_first)):
-            targets.recalled.append(job)
+            targets.to_recall.append(job)
         else:
             targets.running.append(job)
-    targets.ended = indexes - targets.waiting - indexes_of(targets.recalled) - indexes_of(targets.running)
+    targets.ended = indexes - targets.waiting - indexes_of(targets.to_recall) - indexes_of(targets.running)
     return targets
 
 
@@ -55,11 +55,6 @@ def indexes_of(jobs: Sequence[JobRecord]) -> Indexes:
 def changes_for_running(request: UpdateJobs) -> SpecChanges:
     """An array has only one name, so even with `waiting_only` its running jobs get a new one."""
     return request.changes.only("name") if request.waiting_only else request.changes.only(*CHANGEABLE_WHILE_RUNNING)
-
-
-def flags_of(changes: SpecChanges) -> str:
-    """The changed options as users type them, such as `--cpus, --time`."""
-    return ", ".join(option.flag for option in JOB_OPTIONS.values() if option.field in changes.values)
 
 
 def describe_results(request: UpdateJobs, targets: Sequence[Targets]) -> tuple[UpdatedGroup, ...]:
@@ -82,7 +77,7 @@ def describe_results(request: UpdateJobs, targets: Sequence[Targets]) -> tuple[U
     groups = (
         group("changed", f"changed {flags}", [one.waiting for one in targets]),
         group("unsubmitted", f"changed {flags}", [], nodes.unsubmitted if nodes else 0),
-        group("recalled", recalled, [indexes_of(one.recalled) for one in targets]),
+        group("recalled", recalled, [indexes_of(one.to_recall) for one in targets]),
         group(
             "running-changed" if applied else "running-unchanged",
             "; ".join(running),

@@ -6,16 +6,21 @@ from refab.plugins import Submission as PluginSubmission
 from refab_common.contracts.jobs.changes import SpecChanges, check_changed_spec
 from refab_common.contracts.jobs.spec import MAX_SPEC_BYTES
 from refab_common.errors import BadInput, Refused
+from refab_common.job_option_table import JOB_OPTIONS
 from refab_common.job_options.updatable import SHARED_FIELDS
 from refab_common.job_size import json_bytes
 from refab_common.limits import check_size
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.specs import SameJobs
 from refab_scheduler.domain.model.jobs import Submission
-from refab_scheduler.domain.updates.targets import flags_of
 
 MOST_VARIANTS = 256
 """How many different specs and shapes one submission may get by updates. Each adds to the cost of moving its jobs."""
+
+
+def flags_of(changes: SpecChanges) -> str:
+    """The changed options as users type them, such as `--cpus, --time`."""
+    return ", ".join(option.flag for option in JOB_OPTIONS.values() if option.field in changes.values)
 
 
 def check_changes(submission: Submission, index: int | None, changes: SpecChanges) -> None:
