@@ -188,7 +188,8 @@ def _shape_described_by(model: Any, parent: JsonObject) -> Shape | None:
     if model is Shape:
         return Shape.model_validate(parent)
     if {"spec", "owner", "namespace"} <= parent.keys():
-        return Shape.of(JobSpec.model_validate(parent["spec"], extra="ignore"), parent["owner"], parent["namespace"])
+        fields = parent["spec"] | (parent.get("changes") or {})  # An update of a workflow changes its nodes' jobs.
+        return Shape.of(JobSpec.model_validate(fields, extra="ignore"), parent["owner"], parent["namespace"])
     return None
 
 

@@ -128,3 +128,18 @@ def test_a_worker_that_lacks_srun_gets_only_the_scripts_that_do_not_need_it(clus
 def test_a_submission_counts_as_one_job(cluster):
     spec = cluster.job(submit(cluster, 2)).spec
     assert cluster.submit_spec(spec, Behaviour()).jobs == 1
+
+
+def test_it_is_updated_as_one_job_and_every_node_gets_its_new_time_limit(cluster):
+    job = submit(cluster, 2, runtime=30, time_limit=10)
+    updated = cluster.update(job, time_limit=40)
+    assert (updated.jobs, updated.groups[0].ids) == (1, job)
+    cluster.advance(31)
+    assert cluster.job(job).state == "succeeded"
+
+
+def test_the_variables_of_an_arrays_job_follow_its_update(cluster):
+    array = cluster.submit(array="1-2", hold=True, tasks={"count": 1, "nodes": 1, "most_nodes": 1, "cpus_per_task": 1})
+    cluster.update(f"{array}.2", cpus=3)
+    cluster.change("release", array)
+    assert sorted(one["SLURM_CPUS_PER_TASK"] for one in variables(cluster)) == ["1", "3"]

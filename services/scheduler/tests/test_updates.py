@@ -1,5 +1,8 @@
 """Updates of jobs that have not started, and rescues with new options."""
 
+import random
+from contextlib import suppress
+
 import pytest
 
 from refab_common.contracts import events
@@ -317,3 +320,33 @@ def test_a_rescue_keeps_earlier_updates_and_is_checked_again(cluster):
 
     sizes = [allocation_of(cluster, f"{array}.{index}") for index in (1, 2, 3)]
     assert [(one.cpus, one.memory_bytes // MIB) for one in sizes] == [(0.5, 200), (0.5, 300), (0.5, 128)]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_after_random_updates_every_job_ends_and_shows_the_resources_of_its_last_attempt(cluster, seed):
+    chance = random.Random(seed)
+    kinds = ({"array": "1-6"}, {"array": "1-6%2"}, {"gang": 2}, {})
+    ids = [cluster.submit(chance.choice([0.01, 3]), chance.choice([0, 1]), retries=1, **kind) for kind in kinds]
+    options = {"cpus": [0.5, 1], "time_limit": [2, 10, None], "retries": [0, 2], "priority": [0, 1], "name": ["a"]}
+    for _ in range(60):
+        job = chance.choice([*ids, f"{chance.choice(ids[:2])}.{chance.randint(1, 6)}"])
+        changes = {name: chance.choice(options[name]) for name in chance.sample(sorted(options), chance.randint(1, 2))}
+        action = chance.choice([*4 * ["update"], "hold", "release", "cancel", "rescue", "restart"])
+        with suppress(Refused):
+            if action == "update":
+                cluster.update(job, by_operator=True, **changes)
+            elif action == "rescue":
+                rescue(cluster, job, **changes)
+            elif action == "restart":
+                cluster.restart(chance.choice(["scheduler", "worker:n1"]))
+            else:
+                cluster.change(action, job)
+        cluster.advance(chance.choice([0, 0.01, 1]))
+    for job in ids:
+        with suppress(Refused):
+            cluster.change("release", job)
+    cluster.advance(500)
+
+    assert not cluster.parts["scheduler"].core.queues.by_id
+    for job, cpus in {one.job: one.allocation.cpus for one in cluster.executions}.items():
+        assert cluster.job(job).state == "cancelled" or cluster.job(job).spec.cpus == cpus

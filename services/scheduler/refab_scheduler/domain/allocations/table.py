@@ -243,7 +243,8 @@ class AllocationTable:
             allocation.record.served += len(jobs)
             allocation.last_submission = submission.id
             node = self.nodes[resources.node].node
-            of_tasks = task_variables(submission.spec, submission.namespace, jobs[0].index, resources, node)
+            index = jobs[0].index
+            of_tasks = task_variables(submission.spec_of(index), submission.namespace, index, resources, node)
             program = submission.program(variables | of_tasks, jobs[0], resources.node)
             batches.append(events.Batch(program=program, runs=tuple(job.assignment for job in jobs)))
             size += sum(len(name) + len(value) for name, value in (submission.spec.variables | of_tasks).items())

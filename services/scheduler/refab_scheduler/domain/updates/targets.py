@@ -69,6 +69,7 @@ def describe_results(request: UpdateJobs, targets: Sequence[Targets]) -> tuple[U
     ended = "changed only --name" if "name" in applied.values and not request.workflow_jobs else "not changed"
 
     def group(result: UpdateResult, message: str, parts: list[Indexes], others: int = 0) -> UpdatedGroup:
+        parts = [_as_shown(one.submission, part) for one, part in zip(targets, parts, strict=False)]
         ids = ", ".join(_ids(one.submission, part) for one, part in zip(targets, parts, strict=False) if part)
         ids = ids if len(ids) <= LONGEST_ID_LIST else ids[:LONGEST_ID_LIST].rpartition(",")[0] + ",..."
         return UpdatedGroup(result=result, jobs=sum(map(len, parts)) + others, ids=ids, message=message)
@@ -86,6 +87,11 @@ def describe_results(request: UpdateJobs, targets: Sequence[Targets]) -> tuple[U
         group("ended", ended, [one.ended for one in targets], nodes.ended if nodes else 0),
     )
     return tuple(one for one in groups if one.jobs)
+
+
+def _as_shown(submission: Submission, indexes: Indexes) -> Indexes:
+    """Users see the members of a job on several nodes as one job."""
+    return Indexes.one(0) if indexes and submission.spec.spans_nodes else indexes
 
 
 def _ids(submission: Submission, indexes: Indexes) -> str:
