@@ -60,6 +60,8 @@ def describe_event(event: dict[str, Any]) -> str:
             text = f"{plural(data['jobs'], 'job')} from {data['owner']}"
         elif kind == "build-requested":
             text = f"a rebuild on {named['region']}" if data["rebuild"] else f"job {data['job']} is to be placed"
+        elif kind == "workflow-updated" and not data["changes"]:
+            text = f"{data['user']} renamed workflow {data['workflow']}"
         elif kind == "build-deferred":
             return str(data["reason"]["message"]) if data["reason"] else "nothing more to load for it"
         elif kind in _TEMPLATES:

@@ -1,9 +1,11 @@
 """Changes the options of jobs. For a workflow, that takes requests to both the workflow service and the scheduler."""
 
 from refab_common.contracts.jobs import Job
+from refab_common.contracts.jobs.changes import NO_CHANGES, SpecChanges
 from refab_common.contracts.requests.scheduler import Changed
 from refab_common.contracts.requests.updates import Updated, UpdatedGroup, UpdateJobs
 from refab_common.contracts.workflows import PreviewWorkflowUpdate, RescueWorkflow, UpdateWorkflow
+from refab_common.errors import BadInput
 from refab_gateway.backend import Backend
 from refab_gateway.queries.jobs import is_workflow_or_node
 
@@ -12,26 +14,40 @@ async def update_jobs(backend: Backend, job: Job, command: UpdateJobs) -> Update
     """Updates a job, an array, a workflow or a workflow's node. `job` describes what the command's id stands for."""
     if not is_workflow_or_node(job):
         return await backend.ask(command)
-    changes = command.changes
+    changes, new_name = _split_off_name(command.changes) if job.id == job.workflow else (command.changes, None)
     jobs = await backend.ask(PreviewWorkflowUpdate(id=job.id, changes=changes))
-    renames_workflow = job.id == job.workflow and "name" in changes.values
-    for_jobs = changes.without("name") if renames_workflow else changes
     reply = Updated(id=job.id, jobs=0)
-    if for_jobs or not renames_workflow:
-        reply = await backend.ask(command.model_copy(update={"changes": for_jobs, "workflow_jobs": jobs}))
+    if changes or not new_name:
+        reply = await backend.ask(command.model_copy(update={"changes": changes, "workflow_jobs": jobs}))
     await backend.ask(
-        UpdateWorkflow(id=job.id, changes=changes, user=command.user, updated_jobs=jobs.submitted, key=command.key)
+        UpdateWorkflow(
+            id=job.id,
+            changes=changes,
+            new_name=new_name,
+            user=command.user,
+            updated_jobs=jobs.submitted,
+            key=command.key,
+        )
     )
-    if renames_workflow:
+    if new_name:
         renamed = UpdatedGroup(result="changed", jobs=0, ids=job.id, message="renamed the workflow, and not its jobs")
         return reply.model_copy(update={"groups": (renamed, *reply.groups)})
     return reply
 
 
+def _split_off_name(changes: SpecChanges) -> tuple[SpecChanges, str | None]:
+    """A name that is given to a whole workflow is for the workflow itself, and not for its jobs."""
+    if "name" in changes.values and not changes.values["name"]:
+        raise BadInput("a workflow needs a name; give it another one")
+    return changes.without("name"), changes.values.get("name")
+
+
 async def rescue_workflow(backend: Backend, command: RescueWorkflow) -> Changed:
     """Rescues a workflow. If it gets new options, the scheduler's admission plugins first check its jobs with them."""
     warnings: tuple[str, ...] = ()
-    if command.changes and (for_jobs := command.changes.without("name")):
+    for_jobs, new_name = _split_off_name(command.changes or NO_CHANGES)
+    command = command.model_copy(update={"changes": for_jobs or None, "new_name": new_name})
+    if for_jobs:
         preview = PreviewWorkflowUpdate(
             id=command.id, changes=for_jobs, for_rescue=True, draft=command.draft, nodes=command.nodes, key=command.key
         )

@@ -133,7 +133,7 @@ async def graph(id: str, query: FromQuery[GetGraphInput], backend: CurrentBacken
     return visible_graph(caller, page.workflow or await _get_workflow(backend, id), page)
 
 
-@fields_of(RescueWorkflow, without=("id", "namespaces", "user", "from_job"))
+@fields_of(RescueWorkflow, without=("id", "namespaces", "user", "from_job", "new_name"))
 class RescueWorkflowInput(RouteInput):
     """A `draft` replaces the workflow's graph. Nodes that have succeeded are recognised by their names."""
 

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from refab_common.contracts.base import Done, Duration, Model, Notice, Reason
 from refab_common.contracts.jobs import parse_job_id
+from refab_common.contracts.jobs.changes import NO_CHANGES
 from refab_common.contracts.requests.scheduler import Changed
 from refab_common.contracts.requests.updates import WorkflowJobsToUpdate
 from refab_common.contracts.restoring import Restoration
@@ -229,8 +230,10 @@ class WorkflowCore(Core):
             workflow.rescues += 1
             workflow.is_restored = False
             self._remove_from_finished(workflow.id)
-            if command.changes:
-                runner.update(graph.root, command.changes, command.user or workflow.owner)
+            if command.changes or command.new_name:
+                runner.update(
+                    graph.root, command.changes or NO_CHANGES, command.new_name, command.user or workflow.owner
+                )
             runner.start()
             self._dirty[workflow.id] = runner
         return Changed(id=workflow.id, jobs=_unfinished_nodes(graph))
@@ -293,7 +296,7 @@ class WorkflowCore(Core):
                 workflow.update_keys = [*workflow.update_keys, command.key][-REMEMBERED_UPDATES:]
             updated = set(command.updated_jobs)
             late = tuple(one.ticket for one in with_jobs_under_way(vertex) if job_of(one) not in updated)
-            runner.update(vertex, command.changes, command.user, late)
+            runner.update(vertex, command.changes, command.new_name, command.user, late)
             self._dirty[workflow.id] = runner
         return Done()
 

@@ -93,14 +93,18 @@ class WorkflowRunner:
         self._upcoming = self._upcoming or UpcomingJobFinder(graph)
         return self._upcoming.jobs()
 
-    def update(self, vertex: Vertex, changes: SpecChanges, user: str, late_tickets: tuple[str, ...] = ()) -> None:
+    def update(
+        self, vertex: Vertex, changes: SpecChanges, new_name: str | None, user: str, late_tickets: tuple[str, ...] = ()
+    ) -> None:
         """Changes the jobs that the vertex and its members submit from now on."""
         store_update(self.graph, vertex, changes)
+        if new_name:
+            self.workflow.name = self.graph.root.name = new_name
         self.save()
         self._upcoming = None  # It has cached the shapes of the next jobs.
         node = None if vertex is self.graph.root else vertex.name
         about: dict[str, Any] = {"workflow": self.workflow.id, "node": node, "user": user, "late_tickets": late_tickets}
-        self._core.emit(WorkflowUpdated(**about, changes=changes))
+        self._core.emit(WorkflowUpdated(**about, changes=changes, new_name=new_name))
 
     def resume(self) -> None:
         """Rebuilds the counts and the ready queue after the records have been loaded."""

@@ -22,17 +22,9 @@ MOST_EXAMPLES = 200
 _CHECKED_FIELDS = (*(name for name in UPDATABLE_FIELDS if name != "name"), *Shape.model_fields, "sandbox")
 
 
-def changes_for_jobs(graph: WorkflowGraph, top: Vertex, changes: SpecChanges) -> SpecChanges:
-    """A name that is given to a whole workflow is not for its jobs."""
-    return changes.without("name") if top is graph.root else changes
-
-
 def store_update(graph: WorkflowGraph, top: Vertex, changes: SpecChanges) -> None:
     """The caller saves the workflow."""
     workflow = graph.workflow
-    if top is graph.root and "name" in changes.values:
-        workflow.name = top.name = changes.values["name"] or "workflow"
-    changes = changes_for_jobs(graph, top, changes)
     for number, earlier in list(workflow.updates.items()):
         vertex = graph.vertices.get(number)
         if vertex and top in vertex.enclosing_groups():  # An inner update would otherwise override this later one.
@@ -56,7 +48,6 @@ def preview_update(graph: WorkflowGraph, top: Vertex, changes: SpecChanges) -> W
     ended = {one for one in with_jobs if _is_past_its_job(one)}
     submitted = {one: job for one in with_jobs_under_way(top) if (job := job_of(one))}
     unsubmitted = [one for one in with_jobs if one not in ended and one not in submitted]
-    changes = changes_for_jobs(graph, top, changes)
     return WorkflowJobsToUpdate(
         owner=graph.workflow.owner,
         submitted=tuple(submitted.values()),
@@ -78,7 +69,6 @@ def preview_rescue(graph: WorkflowGraph, changes: SpecChanges, corrected: list[L
         nodes = [(vertex.link, vertex) for vertex in vertices.values()]
     else:
         nodes = [(link, vertices.get(link.name, graph.root)) for link in corrected]
-    changes = changes_for_jobs(graph, graph.root, changes)
     to_run = [(link, graph.changes_of(vertex) | changes) for link, vertex in nodes if not vertex.has_succeeded]
     return WorkflowJobsToUpdate(owner=graph.workflow.owner, unsubmitted=len(to_run), examples=_examples(graph, to_run))
 

@@ -78,6 +78,8 @@ class RescueWorkflow(Command[Changed], wire_type="rescue-workflow"):
     """New options for the jobs that run again."""
     from_job: Annotated[str | None, LEFT_OUT_IF_NONE] = None
     """The job whose job token was sent, if one was."""
+    new_name: Annotated[str | None, LEFT_OUT_IF_NONE] = None
+    """Renames the workflow."""
     user: Annotated[str | None, Sensitive.USER, LEFT_OUT_IF_NONE] = None
     """Who asks for those changes."""
 

@@ -26,12 +26,14 @@ class PreviewWorkflowUpdate(Query[WorkflowJobsToUpdate], wire_type="preview-work
 
 
 class UpdateWorkflow(Command[Done], wire_type="update-workflow"):
-    """Changes the jobs that a workflow or a node submits from now on. A name given to a workflow renames only it."""
+    """Changes the jobs that a workflow or a node submits from now on."""
 
     service = "workflow"
     id: str
     changes: SpecChanges
     user: Annotated[str, Sensitive.USER]
+    new_name: str | None = None
+    """Renames the workflow. It is not among the `changes`, because an export redacts only the names of jobs."""
     updated_jobs: tuple[str, ...] = ()
     """The jobs that the scheduler has already updated."""
     key: str | None = None
@@ -46,5 +48,7 @@ class WorkflowUpdated(Event, wire_type="workflow-updated"):
     """The name of the node, or None for the whole workflow."""
     changes: SpecChanges
     user: Annotated[str, Sensitive.USER]
+    new_name: str | None = None
+    """Set if the workflow itself was renamed."""
     late_tickets: tuple[str, ...] = ()
     """The jobs that were requested while the update was under way, and that the scheduler has yet to update."""

@@ -85,8 +85,7 @@ class JobUpdates:
         for submission in self._workflows.with_tickets(event.workflow, event.late_tickets):
             # Such a job may have started meanwhile. It then stays as it is, like the workflow's other running jobs.
             with suppress(RefabError):
-                changes = event.changes if event.node else event.changes.without("name")
-                self.update_jobs(UpdateJobs(job=str(submission.id), changes=changes, user=event.user))
+                self.update_jobs(UpdateJobs(job=str(submission.id), changes=event.changes, user=event.user))
 
     def _find(self, request: UpdateJobs) -> list[Targets]:
         targets = []
