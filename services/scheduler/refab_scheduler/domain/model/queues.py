@@ -184,6 +184,13 @@ class Queue:
         count = self.waiting - len(self.idle)
         return count if count > 0 else 0
 
+    @property
+    def tie_breaker(self) -> int:
+        """Orders queues of equal rank, which hold jobs of one array. Their ids would change in a redacted export."""
+        if not self.submissions:
+            return 0
+        return self.submissions[self.first_unplaced()[0] if self.idle else 0].shapes.index(self.id)
+
     def first_unplaced(self) -> tuple[int, int]:
         """The position of the first submission that has unplaced jobs, and how many it has."""
         count = -len(self.idle)

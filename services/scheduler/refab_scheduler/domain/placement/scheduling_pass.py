@@ -118,11 +118,13 @@ class SchedulingPass:
         pending.retry_all |= len(freed) > FEW_NODES and not self._order.has_large_backlog
         retried, candidates = self._retry_unschedulable(search) if retries else ([], [])
         candidates += [queue for queue in pending.queues.values() if not queue.unschedulable]
-        heap = [(self._order.next_rank(queue), queue.id, 0) for queue in candidates if _wanted(queue)]
+        heap = [
+            (self._order.next_rank(queue), queue.tie_breaker, queue.id, 0) for queue in candidates if _wanted(queue)
+        ]
         heapq.heapify(heap)
         self._is_placing = True
         while heap:
-            _, key, placed = heapq.heappop(heap)
+            _, _, key, placed = heapq.heappop(heap)
             queue = self._queues.by_id[key]
             # The queues before it may have taken what came free.
             if gets_cycle := not queue.unschedulable or search.could_start(queue, queue.shape):
@@ -132,11 +134,11 @@ class SchedulingPass:
                 wanted = self._next_step(queue, placed, is_alone=not heap)
                 self._place_queue(queue, wanted, search)
                 if _wanted(queue) and not queue.unschedulable:
-                    heapq.heappush(heap, (self._order.next_rank(queue), key, placed + wanted))
+                    heapq.heappush(heap, (self._order.next_rank(queue), queue.tie_breaker, key, placed + wanted))
                 if self._order.update(queue) and not retries:
                     pending.retry_watchers = True
             if search.has_offered(queue) and (after := search.next_queue(queue, gets_cycle and queue.unschedulable)):
-                heapq.heappush(heap, (after.blocked_rank, after.id, 0))
+                heapq.heappush(heap, (after.blocked_rank, after.tie_breaker, after.id, 0))
         self._is_placing = False
         if retried:  # Events are published in this order, which must not depend on how the queues were found.
             pending.queues = changed | {queue.id: queue for queue in sorted(retried, key=BY_NUMBER)} | pending.queues

@@ -27,6 +27,7 @@ class QueueTable:
     def reindex(self, submissions: Collection[Submission]) -> None:
         # Oldest first. A shape's id hashes its owner too, so an order by id would change in a redacted export.
         by_age = [submission.shape for submission in submissions]
+        by_age += [shape for submission in submissions for shape in submission.resized]
         by_age += sorted(self._records, key=lambda key: self._records[key].cause)
         self.by_id = {key: self._new_queue(key, self._records[key]) for key in dict.fromkeys(by_age)}
         self._pending.queues |= self.by_id
