@@ -6,6 +6,7 @@ names, and applies to every job within that vertex. So it costs the same however
 
 import json
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.jobs import JobSpec, Shape
@@ -18,7 +19,8 @@ from refab_common.job_size import json_bytes
 from refab_workflow.domain.graph import Vertex, WorkflowGraph
 
 MOST_EXAMPLES = 200
-"""Jobs with further different needs are checked only when they are submitted."""
+MOST_NODES_CHECKED = 10_000
+"""These two keep a preview from holding up the service. Further jobs are checked only when they are submitted."""
 _CHECKED_FIELDS = (*(name for name in UPDATABLE_FIELDS if name != "name"), *Shape.model_fields, "sandbox")
 
 
@@ -69,15 +71,16 @@ def preview_rescue(graph: WorkflowGraph, changes: SpecChanges, corrected: list[L
         nodes = [(vertex.link, vertex) for vertex in vertices.values()]
     else:
         nodes = [(link, vertices.get(link.name, graph.root)) for link in corrected]
-    to_run = [(link, graph.changes_of(vertex) | changes) for link, vertex in nodes if not vertex.has_succeeded]
-    return WorkflowJobsToUpdate(owner=graph.workflow.owner, unsubmitted=len(to_run), examples=_examples(graph, to_run))
+    to_run = [(link, vertex) for link, vertex in nodes if not vertex.has_succeeded]
+    examples = _examples(graph, ((link, graph.changes_of(vertex) | changes) for link, vertex in to_run))
+    return WorkflowJobsToUpdate(owner=graph.workflow.owner, unsubmitted=len(to_run), examples=examples)
 
 
 def _examples(graph: WorkflowGraph, nodes: Iterable[tuple[Link, SpecChanges]]) -> tuple[UnsubmittedJob, ...]:
     """Checks one changed job for each different set of needs, and returns those jobs."""
     examples: dict[str, UnsubmittedJob] = {}
     size = 0
-    for link, changes in nodes:
+    for link, changes in islice(nodes, MOST_NODES_CHECKED):
         if link.kind != "job":
             continue
         # Plain JSON is compared, because making a model for every node would be slow in a large workflow.
