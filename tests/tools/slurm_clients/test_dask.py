@@ -31,9 +31,9 @@ def test_workers_compute_and_a_failed_one_is_reported_and_the_other_ends_with_th
 
 
 def test_the_runner_forms_a_cluster_from_the_tasks_of_a_job_of_an_array(tool):
-    options = ["--array=7", "--nodes=2", "--ntasks=4", "--mem=2G", "--output=tool.log"]
+    options = ["--array=7", "--ntasks=4", "--mem=2G", "--output=tool.log"]
 
-    tool.run("sbatch", "--wait", *options, f"--wrap=srun python {PROGRAM} runner")
+    assert tool.run("sbatch", "--wait", *options, f"--wrap=srun python {PROGRAM} runner") == 0
 
     assert json.loads((tool.folder / "report.json").read_text()) == {"sum": SUM_OF_SQUARES, "ranks": ["2", "3"]}
-    print(tool.ended_jobs())
+    assert [job.state for job in tool.ended_jobs()] == ["succeeded"]

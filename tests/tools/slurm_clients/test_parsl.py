@@ -16,6 +16,7 @@ def test_a_block_on_two_nodes_runs_apps_and_is_cancelled_at_the_end(tool):
 def test_a_failed_block_fails_the_apps_with_the_jobs_error_output(tool):
     error = tool.report_of(PROGRAM, "failed_block")
 
-    assert "there is no such module" in error
     first = tool.ended_jobs()[0]
+    assert "there is no such module" in error
+    assert f"job {first.id} with slurm status FAILED" in (tool.folder / "parsl.log").read_text()
     assert (first.state, first.exit_code) == ("failed", 7)

@@ -2,6 +2,7 @@
 
 import signal
 
+from refab_common.units import MIB
 from support.slurm_clients import PROGRAMS, TIMEOUT_SECONDS
 from support.waiting import wait_until
 
@@ -13,21 +14,19 @@ SNAKEMAKE = [
 
 
 def test_rules_run_as_jobs_with_their_resources(tool):
-    assert tool.run(*SNAKEMAKE, "--slurm-efficiency-report", "total", "ranks") == 0
+    assert tool.run(*SNAKEMAKE, "--slurm-status-command=squeue", "total", "ranks") == 0
 
     jobs = tool.ended_jobs()
     assert {job.state for job in jobs} == {"succeeded"}
     parts = dict(line.split() for line in (tool.folder / "total").read_text().splitlines())
     assert list(parts) == ["1", "2"]
     assert len(set(parts.values()) & {job.id for job in jobs}) == 2
-    assert (jobs[-1].spec.cpus, jobs[-1].spec.memory_bytes, jobs[-1].spec.time_limit) == (2, 900 * 2**20, 300)
+    assert (jobs[-1].spec.cpus, jobs[-1].spec.memory_bytes, jobs[-1].spec.time_limit) == (2, 900 * MIB, 300)
     assert (tool.folder / "ranks").read_text() == "0\n1\n2\n3\n"
-    (report,) = tool.folder.glob("efficiency_report_*.csv")
-    print(report.read_text())
 
 
 def test_the_jobs_of_a_rule_run_as_an_array(tool):
-    assert tool.run(*SNAKEMAKE, "--slurm-array-jobs=part", "--slurm-status-command=squeue", "part.1", "part.2") == 0
+    assert tool.run(*SNAKEMAKE, "--slurm-array-jobs=part", "part.1", "part.2") == 0
 
     first, second = tool.ended_jobs()
     assert second.is_in_array_of(first)

@@ -60,8 +60,28 @@ def run(arguments: list[str]) -> int:
         raise BadInput("Invalid unit type; use K, M, G, T or P")
     fields = choose_fields(_field_names(line), ACCOUNTING_FIELDS)
     ids = parse_job_ids(value for name, value in line.in_order if name == "jobs")
-    print_report(fields, list(_records(_find(line, ids), ids, "allocations" not in options, unit)), options)
+    jobs = _find(line, ids)
+    if {"name", "clusters", "allocations"} <= options.keys() and [one.name for one in fields] == ["JobIDRaw", "State"]:
+        jobs += _rows_for_whole_arrays(jobs)
+    print_report(fields, list(_records(jobs, ids, "allocations" not in options, unit)), options)
     return 0
+
+
+def _rows_for_whole_arrays(jobs: list[SlurmJob]) -> list[SlurmJob]:
+    """Snakemake's poll needs a row whose JobIDRaw is the array's id, and would wait forever without one.
+
+    In Slurm, the array's last job has that id. In Refab no job has it, so this row stands for the whole array. It has
+    the state of a job that has not ended, or else of one that did not complete.
+    """
+    arrays: dict[int, list[SlurmJob]] = {}
+    for job in jobs:
+        arrays.setdefault(job.number, []).append(job)
+    rows = []
+    for number, members in arrays.items():
+        if all(job.raw_id != number for job in members):
+            shown = min(members, key=lambda job: (job.has_ended, job.state == "COMPLETED"))
+            rows.append(SlurmJob(shown.json | {"slurm_id": number}, shown.site))
+    return rows
 
 
 def _field_names(line: CommandLine) -> list[str]:

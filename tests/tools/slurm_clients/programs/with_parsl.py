@@ -10,8 +10,13 @@ from parsl.launchers import SrunLauncher
 from parsl.providers import SlurmProvider
 
 
+class FastPollingProvider(SlurmProvider):
+    status_polling_interval = 1  # Parsl has no setting for this, and polls once a minute.
+
+
 def load(**options):
-    provider = SlurmProvider(walltime="00:10:00", mem_per_node=2, max_blocks=1, launcher=SrunLauncher(), **options)
+    parsl.set_file_logger("parsl.log")
+    provider = FastPollingProvider(walltime="00:10:00", mem_per_node=2, launcher=SrunLauncher(), **options)
     executor = HighThroughputExecutor(address="127.0.0.1", max_workers_per_node=1, provider=provider)
     return parsl.load(parsl.Config(executors=[executor], strategy_period=0.5, usage_tracking=0))
 
