@@ -108,6 +108,14 @@ def test_a_dynamic_pool_grows_for_jobs_reports_them_and_shrinks_when_idle(local,
     local.refab("events", "replay", tmp_path / "events")
 
 
+def test_a_job_on_a_pilot_reaches_the_gateway_with_its_job_token(local):
+    local.refab("pools", "add", "dyn", "--provider", "local", "--max-workers", 1)
+
+    job = local.client.run([sys.executable, "-m", "refab_cli", "whoami"], env={"REFAB_HOME": "/nonexistent"})
+
+    assert f"that of job {job.id}" in local.client.logs(job.id).decode()
+
+
 def test_a_pool_grows_for_a_function_and_its_worker_loads_the_image(local, tmp_path):
     (tmp_path / "node.yaml").write_text("nodes: [{name: any, devices: [{name: f, driver: emulated, type: emu}]}]")
     local.client.add_image(ImageConfig(name="zip", type="emu", functions={"gzip": 1}))

@@ -8,11 +8,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import trustme
 
 from refab import Client, Forbidden, RefabError, Refused, Workflow
 from refab_gateway.application import ROUTES
+from refab_ops.local_cluster.ports import free_port
 from support.bus import issue
 from support.cluster import LocalCluster
 from support.waiting import wait_until
@@ -223,6 +225,24 @@ def test_it_outlasts_a_restart_of_its_worker(local):
 
     assert inside.whoami().job == job
     local.client.cancel(job)
+
+
+def test_a_second_gateway_accepts_it(local):
+    job, inside = start(local, local.client)
+    port = free_port()
+    planned = next(one for one in json.loads((local.home / "local/plan.json").read_text()) if one["name"] == "gateway")
+    variables = local.env | planned["variables"] | {"REFAB_GATEWAY_PORT": str(port)}
+    with subprocess.Popen([*REFAB, "serve", "gateway"], env=variables) as second:
+        try:
+            wait_until(lambda: is_listening(second.pid), "the gateway")
+            assert Client(f"https://127.0.0.1:{port}", inside.token, local.ca).whoami().job == job
+        finally:
+            second.terminate()
+    local.client.cancel(job)
+
+
+def is_listening(pid):
+    return any(one.status == psutil.CONN_LISTEN for one in psutil.Process(pid).net_connections())
 
 
 def test_the_client_in_a_job_says_what_is_missing_and_tries_each_address(local, monkeypatch, unused_port):

@@ -174,3 +174,11 @@ def test_a_job_fails_if_one_of_its_nodes_drops_out(live, submit, tmp_path):
 
 def test_the_variables_follow_an_override(run):
     assert run("-c 4", "echo $SLURM_CPUS_PER_TASK $SLURM_CPUS_ON_NODE", "--cpus", "1") == ["1 1"]
+
+
+def test_each_nodes_tasks_get_that_nodes_job_token_and_can_use_it(run):
+    lines = run(
+        "-N 2 --mem=300M", "srun sh -c 'REFAB_HOME=/nonexistent squeue -h -j $SLURM_JOB_ID -o $REFAB_JOB_TOKEN'"
+    )
+
+    assert len({line for line in lines if line.startswith("refabjob_")}) == 2

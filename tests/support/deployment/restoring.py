@@ -18,7 +18,7 @@ NODE = "nodes: [{name: n1, cpus: 2, memory: 4G}]\n"
 def back_up_and_restore_under_the_worker(site, tmp_path):
     def submit(name, waits=False, **options):
         pause = f"until [ -e {name}.go ]; do sleep 0.1; done; " * waits
-        command = f"echo ran >> {name}; echo $GREETING; {pause}echo bye"
+        command = f"echo $REFAB_JOB_TOKEN > {name}.token; echo ran >> {name}; echo $GREETING; {pause}echo bye"
         return site.client.submit(command, folder=tmp_path, env={"GREETING": "hello"}, **options).id
 
     def await_state(job, state):
@@ -32,6 +32,9 @@ def back_up_and_restore_under_the_worker(site, tmp_path):
     for job in (done, survivor, finisher):
         wait_until(lambda job=job: site.client.logs(job).startswith(b"hello"), f"the output of job {job}")
     sources = {event["source"] for event in site.client.events()}
+
+    in_survivor = Client(site.client.url, (tmp_path / "survivor.token").read_text())
+    assert in_survivor.whoami().job == survivor
 
     site.back_up(backup := tmp_path / "backup.tar.gz")
     (tmp_path / "finisher.go").touch()
@@ -48,6 +51,8 @@ def back_up_and_restore_under_the_worker(site, tmp_path):
     site.up()
 
     await_state(survivor, "running")
+    with pytest.raises(Refused, match="before the cluster was restored"):
+        Client(site.client.url, in_survivor.token).whoami()
     (tmp_path / "survivor.go").touch()
     for job in (survivor, finisher):
         await_state(job, "succeeded")

@@ -93,8 +93,8 @@ class AllocationRunner:
 
     def _serve(self, grant: DeviceGrant) -> None:
         # Marks are environment variables by which a supervisor or a later worker finds these processes.
-        variables = {**grant.variables, **own_variables(*INHERITED_MARKS), RUNNER_MARK: self._mark}
-        variables |= self._context.job_tokens.variables
+        marks = {**own_variables(*INHERITED_MARKS), RUNNER_MARK: self._mark}
+        variables = {**grant.variables, **self._context.job_tokens.variables, **marks}
         paths = (self.journal.path, self.address, self._context.spool.folder)
         self.connection.order_first("serve", *map(str, paths), variables, grant.cgroups, grant.sockets)
 
