@@ -14,7 +14,7 @@ from refab_gateway.http.connections import MOST_IDLE_CONNECTIONS
 from refab_gateway.settings import GatewaySettings
 from refab_jobfiles import budget
 from refab_jobfiles.condor import expressions, macros, queue_statement
-from refab_jobfiles.sbatch import script
+from refab_jobfiles.sbatch import node_selection, script
 from refab_jobfiles.traces import detection
 from refab_replay.files import LARGEST_EXPORT
 
@@ -44,7 +44,7 @@ def test_the_table_is_true():
         "Levels of an HTCondor expression": expressions.DEEPEST,
         "Words and signs of an HTCondor expression": expressions.MOST_TOKENS,
         "An `sbatch` script, in bytes": script.LONGEST_SCRIPT,
-        "An `sbatch` list of hosts written out, in characters": script.LONGEST_HOST_LIST,
+        "An `sbatch` list of hosts written out, in characters": node_selection.LONGEST_HOST_LIST,
         "Lines of any text file": source.MOST_LINES,
         "Jobs in one request to `/jobs/batch`": limits.MOST_JOBS_IN_A_BATCH,
     }

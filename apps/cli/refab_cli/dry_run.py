@@ -18,7 +18,7 @@ from refab_common.contracts.policy import DEFAULT_NAMESPACE
 from refab_common.contracts.workflows import Node, Task
 from refab_common.indexes import Indexes
 from refab_common.system.listings import missing_files
-from refab_common.units import format_size
+from refab_common.units import format_size, size_argument
 from refab_jobfiles.described import Described
 
 LISTED_JOBS = 1000
@@ -64,6 +64,9 @@ def print_dry_run(given: Described | Task, namespace: str | None, json: bool) ->
     first = next((node.job for node in described.nodes if not described.is_workflow), None)
     for warning in [*described.warnings, *(described.missing or (missing_files(first.spec) if first else ()))]:
         notice(f"warning: {warning}")
+    if first and first.spec.tasks and first.spec.tasks.memory_per == "default" and not first.spec.exclusive:
+        size = size_argument(first.spec.memory_bytes)
+        notice(f"warning: the script names no memory, so its job gets {size} unless the cluster has a default")
     namespace = choose_namespace(namespace) or DEFAULT_NAMESPACE
     entries = list(_entries(described))
     images = {id(entry): _image_of(entry) for entry in entries}  # This also finds a broken image file.

@@ -5,6 +5,7 @@ list of workflow nodes that hold tasks.
 """
 
 import os
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -116,6 +117,9 @@ class JobFile:
                     raise BadInput(f"{flag} is for a job, and {self._path} is a workflow; set it there")
             return described
         options = dict(self._options)
+        is_script = any(node.job and node.job.spec.tasks for node in described.nodes)
+        if is_script and re.fullmatch(r"[0-9]+", time := str(options.get("time", "")).strip()):
+            described.warn(None, f"--time {time} means seconds here, and minutes to Slurm; write {time}s or {time}m")
         if len(described.nodes) > 1 and names_a_file(options.get("image", "")):
             # These jobs run as a workflow, in which a relative path would start at each job's own folder.
             options["image"] = full_path(options["image"])

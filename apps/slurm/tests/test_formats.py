@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from refab_common.errors import BadInput
 from refab_common.slurm_lists import expand_hosts
+from refab_jobfiles.sbatch.moments import parse_past_moment
 from refab_slurm.formats.values import (
     compress_hosts,
     format_cpu_time,
     format_memory,
     format_short_duration,
-    parse_past_moment,
 )
 from refab_slurm.jobs.selection import parse_job_ids
 

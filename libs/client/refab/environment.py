@@ -18,6 +18,13 @@ _VARIABLES_NOT_INHERITED = re.compile(
     r"REFAB_(JOB_(ID|GATEWAY|CA)|ARRAY_INDEX|GANG_\w+|ATTEMPT|NODE|NODE_VARIABLES|"
     r"DEVICES|LOCAL_CLUSTER|PILOT|TASKS|STEP_\w+|SCRIPT_FOLDER|SUBMITTER_TMPDIR)"
 )
+# The same goes for a job of Slurm's, real or not. Variables that configure Slurm's commands, such as SLURM_CONF, stay.
+_SLURM_VARIABLES_OF_A_JOB = re.compile(
+    r"SLURM_(?:(?:JOB|ARRAY|STEP|SUBMIT|MEM_PER|CPUS|GPU|NTASKS|NODE|TOPOLOGY|SRUN_COMM|HET|PTY|TRES_PER)\w*"
+    r"|NNODES|NPROCS|PROCID|LOCALID|GTIDS|TASKS_PER_NODE|TASK_PID|RESTART_COUNT|CLUSTER_NAME|PRIO_PROCESS|PROFILE"
+    r"|THREADS_PER_CORE|DISTRIBUTION|OPEN_MODE|OVERCOMMIT|EXPORT_ENV|LAUNCH_NODE_IPADDR|CPU_BIND\w*)"
+    r"|SLURMD_NODENAME|PMI_(?:FD|RANK|SIZE|JOBID)|PMIX_(?:NAMESPACE|RANK|SERVER_URI\w*)"
+)
 
 
 def working_folder() -> str:
@@ -57,4 +64,11 @@ def make_environment(env: Mapping[str, str] | None, export: str) -> dict[str, st
     if "TMPDIR" in kept and "TMPDIR" not in (env or {}):
         kept[SUBMITTER_TMPDIR] = kept["TMPDIR"]
     # A caller may pass all of `os.environ` as `env`, and this job's token must not be stored with another job.
-    return kept | {name: value for name, value in without_job_defaults(env or {}).items() if name != "REFAB_JOB_TOKEN"}
+    given = {name: value for name, value in without_job_defaults(env or {}).items() if name != "REFAB_JOB_TOKEN"}
+    if "SLURM_JOB_ID" in given and given["SLURM_JOB_ID"] == os.environ.get("SLURM_JOB_ID"):
+        given = _without_slurm_job(given)
+    return _without_slurm_job(kept) | given
+
+
+def _without_slurm_job(variables: dict[str, str]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if not _SLURM_VARIABLES_OF_A_JOB.fullmatch(name)}

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from math import ceil
 from pathlib import Path
 
 from refab.environment import choose_namespace as choose_namespace
@@ -44,7 +45,20 @@ def make_spec(base: JobSpec | None = None, command: str | Iterable[Word] | None 
             fields[keyword] = value
     if not os.path.isabs(folder := fields.get("folder", "")):
         fields["folder"] = os.path.abspath(os.path.join(working_folder(), folder))
-    return checked(JobSpec, **fields)
+    spec = checked(JobSpec, **fields)
+    return _with_memory_of_script(spec, base, is_given=options.get("memory") is not None) if base else spec
+
+
+def _with_memory_of_script(spec: JobSpec, base: JobSpec, is_given: bool) -> JobSpec:
+    """A batch script's memory for each CPU or GPU follows an override of their number, unless memory is given too."""
+    if not spec.tasks:
+        return spec
+    if is_given:
+        return spec.model_copy(update={"tasks": spec.tasks.model_copy(update={"memory_per": "node"})})
+    before, after = {"cpu": (base.cpus, spec.cpus), "gpu": (base.gpus, spec.gpus)}.get(spec.tasks.memory_per, (0, 0))
+    if before and after:
+        return spec.model_copy(update={"memory_bytes": ceil(base.memory_bytes * after / before)})
+    return spec
 
 
 def choose_image(spec: JobSpec, image: Word | None) -> tuple[str | dict[str, object] | None, Path | None]:

@@ -195,7 +195,7 @@ def test_a_script_runs_as_it_was_written_with_slurms_variables(read, tmp_path, s
     [
         "<executable> = /bin/echo\n<request_memory> = 2<g>\n<arguments> = $(<process>) $(v)\n<queue> v <in> (a b)\n",
         '<job> a a.sub <dir> .\n<job> b a.sub\n<parent> a <child> b\n<vars> <all_nodes> x="1"\n<retry> b 2\n',
-        "#!/bin/sh\n#<sbatch> --<mem>=2<g>\necho hi\n",
+        "#!/bin/sh\n#SBATCH --<mem>=2<g>\necho hi\n",
         "<command>: echo hi\n<memory>: 2<g>\n",
         "<nodes>:\n  a:\n    <command>: echo hi\n  b:\n    <parents>: [a]\n",
     ],

@@ -113,6 +113,7 @@ def _print_job(job: "Job") -> None:
         "After": " ".join(spec.after),
         "Begin": spec.begin and format_time(spec.begin),
         "Start by": spec.start_by and format_time(spec.start_by),
+        "Comment": spec.comment,
         "Singleton": "yes" if spec.singleton else None,
         "Exit code": job.exit_code,
         "Peak memory": describe_peak(job.attempts[-1]) if job.peak_memory_bytes else None,

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterator
 
 from refab_common.errors import BadInput
+from refab_jobfiles.sbatch.moments import parse_past_moment
 from refab_slurm.formats.reports import choose_fields, print_report
-from refab_slurm.formats.values import parse_past_moment
 from refab_slurm.gateway import Gateway
 from refab_slurm.jobs.accounting_fields import ACCOUNTING_FIELDS, Record
 from refab_slurm.jobs.job import SlurmJob

@@ -54,7 +54,7 @@ def run(arguments: list[str]) -> int:
     line = PARSER.parse(arguments, stop_at_first_word=True)
     problems = Problems()
     path, text = _script(line)
-    options = read_options(path, "" if "wrap" in line.options else text, problems)
+    options = read_options(path, "" if "wrap" in line.options else text, problems, is_strict=True)
     _override(options, line)
     given = {name: options.get(name, str) for name in ("parsable", "quiet", "test-only", "wait", "verbose")}
     folder = Path(working_folder())

@@ -5,16 +5,11 @@ import os
 import re
 import time
 from collections.abc import Iterable
-from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import datetime
 from itertools import groupby
 
-from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
 from refab_common.units import MIB
-
-_SECONDS_IN = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400, "weeks": 604800}
-_NAMED_TIMES = {"midnight": "00:00", "noon": "12:00", "fika": "15:00", "teatime": "16:00"}
 
 
 def seconds_since_1970(text: str | None) -> float | None:
@@ -27,35 +22,6 @@ def format_moment(seconds: float | None, if_none: str) -> str:
     pattern = os.environ.get("SLURM_TIME_FORMAT", "")
     pattern = pattern if "%" in pattern else "%Y-%m-%dT%H:%M:%S"
     return if_none if seconds is None else time.strftime(pattern, time.localtime(seconds))
-
-
-def parse_past_moment(text: str) -> float:
-    """Reads a local time as `sacct -S` does, where a time without a date is today's."""
-    now = datetime.now()
-    today = datetime(now.year, now.month, now.day)
-    word = _NAMED_TIMES.get(text.lower(), text.lower())
-    if relative := re.fullmatch(r"now(?:([+-][0-9]{1,9}) *([a-z]*))?", word):
-        for unit, seconds in _SECONDS_IN.items():
-            if unit.startswith(relative[2] or ""):
-                return now.timestamp() + int(relative[1] or 0) * seconds
-    if word in ("today", "tomorrow"):
-        return (today + timedelta(days=word == "tomorrow")).timestamp()
-    with suppress(ValueError, OverflowError):
-        clock = re.search(r"(?:^|[t -])([0-9]{1,2}):([0-9]{2})(?::([0-9]{2}))? *([ap]m)?$", word)
-        if not clock:
-            return _parse_date(word, now.year).timestamp()
-        day = _parse_date(word[: clock.start()], now.year) if clock.start() else today
-        hour = int(clock[1]) % 12 + 12 * (clock[4] == "pm") if clock[4] else int(clock[1])
-        return day.replace(hour=hour, minute=int(clock[2]), second=int(clock[3] or 0)).timestamp()
-    raise BadInput(f"Invalid time specification: {text}; write it like 2027-01-05T14:00, 14:00 or now-2days")
-
-
-def _parse_date(text: str, this_year: int) -> datetime:
-    """Reads `YYYY-MM-DD`, or `MM/DD[/YY]` with slashes, dots or nothing between the numbers."""
-    if match := re.fullmatch(r"([0-9]{1,2})[/.]?([0-9]{2})(?:[/.]?([0-9]{2}))?", text):
-        return datetime(2000 + int(match[3]) if match[3] else this_year, int(match[1]), int(match[2]))
-    year, month, day = map(int, text.split("-"))
-    return datetime(year, month, day)
 
 
 def format_duration(seconds: float | None) -> str:

@@ -24,11 +24,14 @@ Effect = Literal["no-schedule", "prefer-no-schedule", "no-execute"]
 
 
 class Selector(NamedTuple):
-    """A condition on a node's labels, such as `avx512`, `!spot`, `zone=a,b`, `zone!=a` or `glibc>=2.28`."""
+    """A condition on a node's labels, such as `avx512`, `a100|h100`, `!spot`, `zone=a,b` or `glibc>=2.28`."""
 
     key: str
     relation: str
-    """The operator, such as `=` or `>=`. It is empty if the label need only exist, and `!` if it must not."""
+    """The operator, such as `=` or `>=`. It is empty if the label need only exist, and `!` if it must not.
+
+    With `|`, the node needs the label `key` or any of those in `values`.
+    """
     values: tuple[str, ...]
 
     @staticmethod
@@ -36,6 +39,9 @@ class Selector(NamedTuple):
     def parse(text: str) -> "Selector":
         if match := re.fullmatch(rf"\s*+(!?)\s*({_KEY})\s*", text):
             return Selector(match[2], match[1], ())
+        if re.fullmatch(rf"{_KEY}(\|{_KEY}){{1,63}}", text.strip()):
+            first, *others = text.strip().split("|")
+            return Selector(first, "|", tuple(others))
         if match := re.fullmatch(rf"\s*({_KEY})\s*(==?|!=|[<>]=?)([^=\x00\ud800-\udfff]{{1,1024}})", text):
             values = tuple(value.strip() for value in match[3].split(","))
             if all(values) and (match[2] not in _COMPARISONS or _version(match[3].strip())):
@@ -43,6 +49,8 @@ class Selector(NamedTuple):
         raise BadInput(f"{text!r} is not a selector; write it like avx512, !spot, zone=a,b, zone!=a or glibc>=2.28")
 
     def matches(self, labels: Mapping[str, str]) -> bool:
+        if self.relation == "|":
+            return any(key in labels for key in (self.key, *self.values))
         value = labels.get(self.key)
         if self.relation in _COMPARISONS:
             version = _version(value or "")
@@ -55,6 +63,8 @@ class Selector(NamedTuple):
         return self.matches({"node": node, **labels} if self.key == "node" else labels)
 
     def __str__(self) -> str:
+        if self.relation == "|":
+            return "|".join((self.key, *self.values))
         return f"{self.key}{self.relation}{','.join(self.values)}" if self.values else self.relation + self.key
 
 

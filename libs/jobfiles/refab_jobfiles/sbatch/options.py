@@ -12,6 +12,7 @@ from refab_jobfiles.context import Problems, SourceLine, spelling_hint
 Value = TypeVar("Value")
 
 DIRECTIVE = re.compile(r"^[ \t]*#SBATCH(?=[\s-]|$)", re.IGNORECASE | re.MULTILINE)
+"""This also finds lines that are indented or in lower case. Those are comments to Slurm, and draw a warning."""
 
 _SHORT = dict(
     pair.split("=")
@@ -23,19 +24,22 @@ _SHORT = dict(
 )
 _FLAGS = """
     hold requeue no-requeue nice exclusive no-kill overcommit oversubscribe contiguous quiet verbose wait parsable
-    get-user-env spread-job test-only use-min-nodes reboot propagate ignore-pbs
+    get-user-env spread-job test-only use-min-nodes reboot propagate ignore-pbs stepmgr oom-kill-step
+    resv-ports consolidate-segments spread-segments
 """.split()  # noqa: SIM905
 _WITH_VALUE = """
     mem mem-per-cpu mem-per-gpu gres gpus-per-node gpus-per-task cpus-per-gpu ntasks-per-node export open-mode mail-type
     mail-user comment reservation signal tmp time-min deadline hint threads-per-core cores-per-socket sockets-per-node
     ntasks-per-core ntasks-per-socket ntasks-per-gpu gpu-bind gpu-freq gres-flags mem-bind cpu-freq switches wckey
     kill-on-invalid-dep priority prefer profile network mincpus wait-all-nodes container wrap tres-per-task
+    acctg-freq batch bb bbf cluster-constraint container-id delay-boot export-file extra gid gpus-per-socket mcs-label
+    power segment thread-spec tres-bind uid
 """.split()  # noqa: SIM905
 _KNOWN = sorted({*_SHORT.values(), *_FLAGS, *_WITH_VALUE})
 _OLD_NAMES = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "tasks": "ntasks"}
 """Names from older versions of Slurm, each with today's name."""
-_MAY_HAVE_VALUE = ("nice", "exclusive", "no-kill", "get-user-env", "propagate")
-_ALTERNATIVES = ({"mem", "mem-per-cpu", "mem-per-gpu"}, {"requeue", "no-requeue"})
+_MAY_HAVE_VALUE = ("nice", "exclusive", "no-kill", "get-user-env", "propagate", "oom-kill-step", "resv-ports")
+_ALTERNATIVES = ({"mem", "mem-per-cpu", "mem-per-gpu"}, {"requeue", "no-requeue"}, {"nodelist", "nodefile"})
 """An option on the command line also replaces those of its group that the script gives."""
 
 
@@ -78,13 +82,16 @@ class SbatchOptions:
     def warn(self, option: str, message: str) -> None:
         self._problems.warn(self.place(option), f"--{option}: {message}")
 
+    def unused(self) -> list[str]:
+        return [option for option in self.given if option not in self._used]
+
     def warn_of_unused(self) -> None:
-        for option, (_, place) in self.given.items():
-            if option not in self._used:
-                self._problems.warn(place, f"--{option} has no meaning here, and is ignored")
+        for option in self.unused():
+            self._problems.warn(self.place(option), f"--{option} has no meaning here, and is ignored")
 
 
-def read_options(path: Path, text: str, problems: Problems) -> SbatchOptions:
+def read_options(path: Path, text: str, problems: Problems, is_strict: bool = False) -> SbatchOptions:
+    """An unknown option draws a warning. If the caller `is_strict`, it is an error, as it is for Slurm's `sbatch`."""
     options = SbatchOptions(problems)
     has_seen_command = False
     for number, line in enumerate(text.split("\n"), 1):
@@ -93,6 +100,9 @@ def read_options(path: Path, text: str, problems: Problems) -> SbatchOptions:
         directive = DIRECTIVE.match(line)
         if directive and has_seen_command:
             problems.warn(place, f"{line.strip()} comes after the first command, and is ignored, as Slurm does")
+        elif directive and not line.startswith("#SBATCH"):
+            fault = "is indented" if line[0] != "#" else "is not in capitals"
+            problems.warn(place, f"{line.strip()} {fault}, so it is a comment, as in Slurm")
         elif directive:
             try:
                 words = shlex.split(line[directive.end() :].rstrip("\\"), comments=True)
@@ -101,14 +111,16 @@ def read_options(path: Path, text: str, problems: Problems) -> SbatchOptions:
             if {"hetjob", "packjob"} & set(words):
                 raise place.error("a job of several unlike parts is not supported; submit each by itself")
             while words:
-                _consume_option(words, place, options, problems)
-        elif near := re.match(r"#\s*S[ABTCH]{3,6}\s+-\S+", line):
+                _consume_option(words, place, options, problems, is_strict)
+        elif near := re.match(r"#(\s*S[ABTCH]{3,6}|PBS|BSUB)\s+-\S+", line):
             problems.warn(place, f"{near[0]} is not an #SBATCH line, and is ignored")
         has_seen_command = has_seen_command or line.strip()[:1] not in ("", "#")
     return options
 
 
-def _consume_option(words: list[str], place: SourceLine, options: SbatchOptions, problems: Problems) -> None:
+def _consume_option(
+    words: list[str], place: SourceLine, options: SbatchOptions, problems: Problems, is_strict: bool
+) -> None:
     """Removes one option and its value from the front of `words`, and records it."""
     word = words.pop(0)
     if word.startswith("--"):
@@ -124,6 +136,8 @@ def _consume_option(words: list[str], place: SourceLine, options: SbatchOptions,
     value_is_next_word = not has_value and option not in _FLAGS and bool(words)
     if option is None:
         hint = spelling_hint(f"--{written.lower()}", [f"--{known}" for known in _KNOWN])
+        if is_strict:
+            raise place.error(f"{word.partition('=')[0]} is not a known option{hint}")
         problems.warn(place, f"{word.partition('=')[0]} is not a known option, and is ignored{hint}")
         if value_is_next_word and not words[0].startswith("-"):
             del words[0]

@@ -46,7 +46,9 @@ class ResourceReader:
             gpus = gpus or ceil(share / self._tasks_per_gpu)
         cpus_per_gpu = options.get("cpus-per-gpu", parse_count) or 0
         cpus = gpus * cpus_per_gpu or share * (self._cpus_per_task or 1)
-        if cpus_per_gpu and self._gpus_per_node:
+        least_cpus = options.get("mincpus", parse_count) or 0
+        cpus = max(cpus, least_cpus)
+        if least_cpus or (cpus_per_gpu and self._gpus_per_node):
             most_nodes = nodes  # Each further node would need as many CPUs as the first.
         most_nodes = min(most_nodes, count)
         tasks = {
@@ -87,7 +89,7 @@ class ResourceReader:
         cause = "nodes"
         if not given and self._listed_nodes > 1 and not self._fields["array"]:
             least = min(self._listed_nodes, count or MOST_NODES)
-            cause = "nodelist"
+            cause = "nodefile" if "nodefile" in options.given else "nodelist"
         if not given and self._gpus_per_node and self._total_gpus > self._gpus_per_node * least:
             least = ceil(self._total_gpus / self._gpus_per_node)
             cause = "gpus"
@@ -114,14 +116,14 @@ class ResourceReader:
         options = self._options
         per_node = options.get("mem", parse_size)
         if per_node == 0:
-            options.warn("mem", "0, for all of a node's memory, has no meaning here; give a size")
+            self._fields["exclusive"] = True  # A job with all of a node's memory leaves no room for any other.
         sizes = {
             "node": per_node,
             "cpu": cpus * (options.get("mem-per-cpu", parse_size) or 0),
             "gpu": gpus * (options.get("mem-per-gpu", parse_size) or 0),
         }
-        unit = next((unit for unit, size in sizes.items() if size), "node")
-        self._fields["memory_bytes"] = sizes[unit] or None
+        unit = next((unit for unit, size in sizes.items() if size), "default")
+        self._fields["memory_bytes"] = sizes.get(unit)
         return unit
 
     def _gpus(self, text: str) -> int:
@@ -140,8 +142,8 @@ class ResourceReader:
             elif name == "fpga" and re.fullmatch(r"[A-Za-z]\w*(:[0-9]{1,9})?", rest):
                 function, _, count = rest.partition(":")
                 self._fields.setdefault("functions", {})[function] = int(count or 1)
-            elif name != "none":
-                self._options.warn("gres", f"{name}{rest and ':'}{rest} has no meaning here, and is ignored")
+            elif name != "none" and rest != "0":
+                raise BadInput(f"no node has {name}{rest and ':'}{rest}; a job can ask for gpu and fpga:FUNCTION")
         return gpus
 
     def _read_resources_per_task(self, text: str) -> None:

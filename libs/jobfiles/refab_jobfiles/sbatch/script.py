@@ -8,7 +8,6 @@ import os
 import re
 import shlex
 import socket
-import textwrap
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -16,33 +15,44 @@ from typing import Any, Literal, NamedTuple
 
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
+from refab_common.job_environment.process_settings import RESOURCES, SOFT_LIMITS, own_process_settings
 from refab_common.names import literal
-from refab_common.slurm_lists import expand_hosts
-from refab_common.text_files.source import read_source
 from refab_jobfiles.context import Problems, ReadContext, SourceLine, errors_at
+from refab_jobfiles.sbatch.moments import parse_future_moment
+from refab_jobfiles.sbatch.node_selection import parse_constraint, read_selectors
 from refab_jobfiles.sbatch.options import SbatchOptions
+from refab_jobfiles.sbatch.refusals import check_options
 from refab_jobfiles.sbatch.resources import ResourceReader
+from refab_jobfiles.sbatch.start_conditions import parse_dependencies, read_deadline
 from refab_jobfiles.sbatch.values import parse_count, parse_time_limit
 
 LONGEST_SCRIPT = 120_000
 """The script is sent in a variable, so that the job runs it as it was at submit time. That limits its size."""
-LONGEST_HOST_LIST = 1024
-"""The characters of one selector. Excluded hosts can be spread over several selectors."""
-LONGEST_EXCLUSION = 16 * LONGEST_HOST_LIST
 
 _SHELLS = ("sh", "bash", "dash", "zsh", "ksh")
-_CONDITIONS = {"afterok": "ok", "afternotok": "failed", "afterany": "any"}
-_NEAREST_CONDITION = {"after": "afterany", "aftercorr": "afterok", "afterburstbuffer": "afterany"}
-"""Slurm's kinds of dependency that Refab lacks, each with the closest one that it has."""
 _PRELUDE = (
     "PATH=${REFAB_SLURM_PATH:+$REFAB_SLURM_PATH:}$PATH; unset REFAB_SCRIPT REFAB_SLURM_PATH; "
     '[ ! . -ef "${REFAB_SANDBOX-}" ] || SLURM_SUBMIT_DIR=$PWD; '
+    '{ export SLURM_TASK_PID=$$ SLURM_JOB_USER="$(command -p id -un)" SLURM_JOB_UID="$(command -p id -u)" '
+    'SLURM_JOB_GID="$(command -p id -g)"; } 2>/dev/null; '
 )
 """Shell code that runs first, but after a login shell's profile, which may replace the PATH.
 
 It puts Slurm's commands on the PATH, hides Refab's own variables, and makes a sandbox the script's submit folder.
+It also sets the variables about the job's Unix user, whom only the node knows.
 REFAB_SCRIPT_FOLDER stays set, because `srun` keeps its record of the job's steps in that folder.
 """
+_IN_LOGIN_SHELL = ["/bin/bash", "-l", "-c", 'exec "$0" "$@"']
+_VARIABLES_OF_OPTIONS = {
+    "CPUS_PER_GPU": "cpus-per-gpu",
+    "GPU_FREQ": "gpu-freq",
+    "JOB_DEPENDENCY": "dependency",
+    "NTASKS_PER_CORE": "ntasks-per-core",
+    "NTASKS_PER_SOCKET": "ntasks-per-socket",
+    "PROFILE": "profile",
+    "THREADS_PER_CORE": "threads-per-core",
+}
+"""The SLURM_ variables that only repeat an option. The scheduler sets those that an override can change."""
 _WRITE_SCRIPT_FILE = (
     'set -- "$REFAB_SCRIPT_FOLDER/slurm_script" "$@"; '
     'command -p mkdir -m 700 "$REFAB_SCRIPT_FOLDER" && printf %s "$REFAB_SCRIPT" > "$1" || exit 126; '
@@ -68,13 +78,38 @@ def describe_batch_job(
     if context.overrides and context.node is None:
         raise first_line.error("a batch script has no variables of its own; set its environment with --env")
     job = _TaskBuilder(options, context, problems).task(first_line, text)
+    check_options(options, is_on_several_nodes=bool(job.fields["gang"]))
     options.warn_of_unused()
+    if re.fullmatch(r"\[.*\|.*\]", options.given.get("constraint", [""])[0]):
+        job.fields["tasks"]["most_nodes"] = 1  # On several nodes, all would need the same one of the traits.
     return job
 
 
 def _array(text: str) -> str:
     """Drops brackets and extra commas, which Slurm ignores."""
     return re.sub(r",(?=[,%]|$)", "", re.sub(r"[\[\]]", "", text))
+
+
+def _appends(mode: str) -> bool:
+    if not (mode and ("append".startswith(mode.lower()) or "truncate".startswith(mode.lower()))):
+        raise BadInput(f"it is append or truncate, not {mode!r}")
+    return mode[0] in "aA"
+
+
+def _propagated_limits(text: str) -> str | None:
+    """Returns the soft limits that the job takes from this process, or None for all of them."""
+    names = set(text.lower().split(",")) - {"none"}
+    if names & {"", "all"}:
+        return None
+    if unknown := names - RESOURCES.keys():
+        raise BadInput(f"{min(unknown)} is not a resource limit; write ALL, NONE or a list like STACK,NOFILE")
+    return ",".join(one for one in own_process_settings()[SOFT_LIMITS].split(",") if one.partition("=")[0] in names)
+
+
+def _reservation(text: str) -> str | None:
+    if "," in text:
+        raise BadInput("a job can use only one reservation")
+    return text or None
 
 
 def _warning_signal(text: str) -> str:
@@ -107,16 +142,21 @@ class _TaskBuilder:
         self._set("array", "array", _array)
         fields["array"] = context.array or fields.get("array") or None
         self._set("time_limit", "time", parse_time_limit)
-        self._set("after", "dependency", self._conditions)
+        self._start_conditions()
         self._set("hold", "hold", lambda _: True)
         self._set("rerun", "requeue", lambda _: True)
         self._set("rerun", "no-requeue", lambda _: False)
         self._set(
             "priority", "nice", lambda text: parse_count(text[1:]) if text[:1] == "-" else -parse_count(text or "100")
         )
-        self._set("append", "open-mode", lambda mode: mode.lower() == "append")
+        self._set("append", "open-mode", _appends)
+        fields["retry_output"] = None if fields.get("append") else "replace"
+        self._set("comment", "comment", lambda text: text or None)
+        self._set("reservation", "reservation", _reservation)
+        self._set("exclusive", "exclusive", lambda _: True)
+        self._set("prefer", "prefer", parse_constraint)
         self._set("signal", "signal", _warning_signal)
-        self._selectors()
+        fields["require"] = read_selectors(options, context.folder, self._problems)
         self._slurm_names()
         listed_nodes = {host for one in fields["require"] if one.startswith("node=") for host in one[5:].split(",")}
         step_variables = ResourceReader(options, fields, len(listed_nodes)).read()
@@ -126,6 +166,9 @@ class _TaskBuilder:
             self._set(field, option, partial(self._pattern, option, name=name))
         fields.setdefault("stderr", fields["stdout"])
         command, script = self._command(first_line, text)
+        env, export = self._environment()
+        if export == "none" and options.get("get-user-env", str) is not None:
+            command = [*_IN_LOGIN_SHELL, *command]
         fields["command"] = list(map(literal, command))
         fields["variables"] = dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID"), "{slurm_id}")
         fields["variables"] |= dict.fromkeys(("SLURM_JOB_NODELIST", "SLURM_NODELIST", "SLURMD_NODENAME"), "{node}")
@@ -138,9 +181,23 @@ class _TaskBuilder:
             step = re.search(r":([0-9]+)", fields["array"])
             slurm_variables |= {"ARRAY_TASK_MIN": indexes.ranges[0][0], "ARRAY_TASK_MAX": indexes.ranges[-1][1]}
             slurm_variables |= {"ARRAY_TASK_COUNT": len(indexes), "ARRAY_TASK_STEP": step[1] if step else 1}
-        env, export = self._environment()
+        slurm_variables |= {"CLUSTER_NAME": "refab", "PRIO_PROCESS": 0}
+        slurm_variables |= {
+            key: options.given[one][0] for key, one in _VARIABLES_OF_OPTIONS.items() if one in options.given
+        }
+        slurm_variables["OVERCOMMIT"] = 1 if "overcommit" in options.given else None
         env |= {f"SLURM_{key}": str(value) for key, value in slurm_variables.items() if value is not None}
         return BatchJob(fields, self._places, env | step_variables | {"REFAB_SCRIPT": script}, export)
+
+    def _start_conditions(self) -> None:
+        fields = self._fields
+        self._set("after", "dependency", partial(parse_dependencies, is_array=bool(fields["array"])))
+        if "singleton" in fields.get("after", ()):
+            fields |= {"singleton": True, "after": [one for one in fields["after"] if one != "singleton"]}
+        if self._options.given.get("kill-on-invalid-dep", [""])[0].lower() == "yes":
+            self._options.get("kill-on-invalid-dep", str)  # Refab always cancels such a job.
+        self._set("begin", "begin", parse_future_moment)
+        fields |= read_deadline(self._options, fields.get("time_limit"))
 
     def _command(self, first_line: SourceLine, text: str) -> tuple[list[str], str]:
         """Returns the job's command, and the script that this command finds in REFAB_SCRIPT."""
@@ -167,50 +224,6 @@ class _TaskBuilder:
         if names:
             self._fields["slurm_names"] = names
 
-    def _selectors(self) -> None:
-        options = self._options
-        features = options.get("constraint", str) or ""
-        if features and not re.fullmatch(r"[\w.+-]+([&,][\w.+-]+)*", features):
-            options.warn("constraint", f"{features} is not a list of traits that a node must all have, and is ignored")
-            features = ""
-        elif features:
-            options.warn("constraint", f"it runs only on nodes that have the traits {features}")
-        selectors = [feature for feature in re.split("[&,]", features) if feature]
-        for option, sign, limit in (("nodelist", "node=", LONGEST_HOST_LIST), ("exclude", "node!=", LONGEST_EXCLUSION)):
-            selectors += [sign + hosts for hosts in options.get(option, partial(self._hosts, option, limit)) or ()]
-        self._fields["require"] = selectors
-
-    def _hosts(self, option: str, limit: int, text: str) -> list[str]:
-        """Returns the hosts in lists that each fit one selector. A value with a slash names a file of hosts."""
-        if "/" in text:
-            self._problems.expect(self._options.place(option), "list of hosts", path := self._context.folder / text)
-            text = re.sub("#.*", "", read_source(path)) if os.path.exists(path) else ""
-        names = []
-        length = -1
-        for name in expand_hosts(text):
-            length += len(name) + 1
-            if length > limit:
-                raise BadInput(f"written out, it is over the limit of {limit} characters; use a trait")
-            names.append(name)
-        lines = textwrap.wrap(" ".join(names), LONGEST_HOST_LIST, break_long_words=False, break_on_hyphens=False)
-        return [line.replace(" ", ",") for line in lines]
-
-    def _conditions(self, text: str) -> list[str]:
-        if "?" in text:
-            self._options.warn("dependency", "the job waits for all of the conditions, not for any one")
-        conditions = []
-        for part in filter(None, re.split("[,?]", text.replace("_*", ""))):
-            kind, *ids = ("afterany", part) if part[:1].isdecimal() else part.lower().split(":")
-            if kind == "singleton":
-                self._options.warn("dependency", "singleton has no meaning here, and is ignored")
-                continue
-            if kind in _NEAREST_CONDITION:
-                self._options.warn("dependency", f"{kind} is taken as {_NEAREST_CONDITION[kind]}")
-            if not (ids and (wanted := _CONDITIONS.get(_NEAREST_CONDITION.get(kind, kind)))):
-                raise BadInput(f"{part!r} is not a dependency; write it like afterok:42")
-            conditions += [f"{wanted}:{id.partition('+')[0].replace('_', '.')}" for id in ids]
-        return conditions
-
     def _pattern(self, option: str, path: str, name: str) -> str:
         """Turns a file name with Slurm's placeholders, such as `%j`, into one with Refab's, such as `{job}`."""
 
@@ -235,4 +248,6 @@ class _TaskBuilder:
             name, is_set, value = word.partition("=")
             if is_set or name in self._context.environment:
                 env[name] = value if is_set else self._context.environment[name]
+        if (limits := self._options.get("propagate", _propagated_limits)) is not None:
+            env[SOFT_LIMITS] = limits
         return env, "all" if "ALL" in map(str.upper, words) else "none"

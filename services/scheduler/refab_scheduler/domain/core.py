@@ -95,7 +95,7 @@ class SchedulerCore(Core):
         self._add_reservation_parts()
         self.recovery = BackupRecovery(self, self.store, self.allocations, self._outcomes)
         of_jobs = (self.store, self._keys, self._reserved_ids, self._workflows, self.rescues, self._actions)
-        self._job_commands = JobCommands(self, *of_jobs, self.namespaces, self.plugins)
+        self._job_commands = JobCommands(self, *of_jobs, self.namespaces, self.plugins, settings)
         self.add_handlers_of(self._job_commands)
         of_queues = (self.store, self.queues, self.allocations, self._pending, self._job_commands)
         of_cards = (self._catalogue, self._image_builds, self._region_reservations, self.advance_reservations)

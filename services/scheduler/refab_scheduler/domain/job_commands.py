@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from refab.plugins import Submission as PluginSubmission
 from refab_common.contracts import events
-from refab_common.contracts.jobs import Shape
+from refab_common.contracts.jobs import JobSpec, Shape
 from refab_common.contracts.jobs.spec import MAX_SPEC_BYTES
 from refab_common.contracts.requests import scheduler as requests
 from refab_common.core import Core, handles
@@ -16,12 +16,14 @@ from refab_scheduler.domain.attempts.actions import JobActions
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.conditions.dependencies import Dependencies
 from refab_scheduler.domain.framework import Plugins
+from refab_scheduler.domain.jobs.batch_defaults import warn_of_other_gpus, with_default_memory
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
 from refab_scheduler.domain.jobs.node_count import with_enough_nodes
 from refab_scheduler.domain.jobs.rescue import Rescues
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.jobs.workflows import ReservedIds, WorkflowJobs
 from refab_scheduler.domain.placement.plugin_access import PluginCluster
+from refab_scheduler.domain.settings import SchedulerSettings
 
 WHY_NOT_APPLICABLE = {
     "cancel": "has already ended",
@@ -44,6 +46,7 @@ class JobCommands:
     _actions: JobActions
     _namespaces: Namespaces
     _plugins: Plugins
+    _settings: SchedulerSettings
 
     def reindex(self, dependencies: Dependencies, nodes: PluginCluster) -> None:
         """Takes the two parts that the core builds anew whenever it loads its records."""
@@ -60,10 +63,10 @@ class JobCommands:
             if request.id:
                 self._reserved_ids.check(request.id, request.owner)
             self._nodes.refresh()
-            spec = with_enough_nodes(request.spec, (node_info.node for node_info in self._nodes.node_infos))
+            spec, of_script = self._completed_script(request.spec) if request.spec.tasks else (request.spec, [])
             shape = Shape.of(spec, request.owner, request.namespace)
             indexes = Indexes.parse(spec.indexes or "0")
-            warnings = self._plugins.admit(PluginSubmission(spec, shape, len(indexes)))
+            warnings = (*self._plugins.admit(PluginSubmission(spec, shape, len(indexes))), *of_script)
             submission = self._store.accept(request, spec, shape, indexes)
             accepted = self._keys.add(
                 request, IdempotencyRecord(submission.id, submission.visible_size, self._core.now, warnings)
@@ -72,6 +75,12 @@ class JobCommands:
             if request.spec.after or request.spec.singleton or request.spec.start_by:
                 self._dependencies.add_waiter(submission, request.ended, request.unsuccessful)
         return requests.Submitted(id=str(accepted.submission), jobs=accepted.jobs, warnings=accepted.warnings)
+
+    def _completed_script(self, spec: JobSpec) -> tuple[JobSpec, list[str]]:
+        """Returns a batch script's spec with its memory and its number of nodes, and the warnings about it."""
+        nodes = [node_info.node for node_info in self._nodes.node_infos]
+        spec, warnings = with_default_memory(spec, self._settings.default_memory_per_cpu)
+        return with_enough_nodes(spec, nodes), warnings + warn_of_other_gpus(spec, nodes)
 
     @handles
     def submit_batch(self, request: requests.SubmitBatch) -> requests.SubmittedBatch:

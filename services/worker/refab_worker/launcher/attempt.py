@@ -124,11 +124,12 @@ class Attempt:
         try:
             umask = self._program.submitter_settings.umask
             files = UserFiles(streams, self._program.folder, self._job, self._number, node, umask)
-            stdout.user_file = files.output("stdout")
+            slurm_id = (self._program.variables or {}).get("SLURM_JOB_ID")
+            stdout.user_file = files.output("stdout", slurm_id)
             if files.merges():
                 self._stderr_end = stdout.job_end  # One pipe keeps the order of their lines.
             else:
-                stderr.user_file = files.output("stderr")
+                stderr.user_file = files.output("stderr", slurm_id)
             return files.stdin()
         except OSError as error:
             raise CannotStart("cannot-start", 126, f"cannot open {error.filename:.300} ({error.strerror})") from error

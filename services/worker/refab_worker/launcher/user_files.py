@@ -65,14 +65,15 @@ class UserFiles:
         os.set_blocking(descriptor, True)
         return descriptor
 
-    def output(self, name: str) -> UserFile | None:
+    def output(self, name: str, slurm_id: str | None = None) -> UserFile | None:
+        """A path that has the job's `slurm_id` is the job's own. The scheduler has already filled that in."""
         if not self._streams[name]:
             return None
         path = self._path(name)
         if self._streams["stdin"] and _same(path, self._path("stdin")):
             raise OSError(errno.EINVAL, "it is the job's stdin too", path)
         # A file is not truncated if other jobs of the array, or an earlier attempt that is continued, have its path.
-        shared = self._in_array and path == self._path(name, job="", index=-1)
+        shared = self._in_array and path == self._path(name, job="", index=-1) and not (slurm_id and slurm_id in path)
         continued = self._is_retry and self._streams["retry_output"] == "append" and path == self._path(name, attempt=0)
         return UserFile(path, truncate=not (self._streams["append"] or shared or continued), umask=self._umask)
 

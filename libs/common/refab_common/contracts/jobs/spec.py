@@ -168,6 +168,9 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
     slurm_names: Annotated[SlurmNames | None, LEFT_OUT_IF_NONE] = not_an_option(
         "The reader of Slurm files sets it.", default=None
     )
+    comment: Annotated[Text | None, Sensitive.WORDS, LEFT_OUT_IF_NONE] = not_an_option(
+        "The reader of Slurm files sets it.", default=None, max_length=4096
+    )
     image_path: Annotated[PathText | None, Sensitive.WORDS] = not_an_option(
         "The gateway fills it in from the option `image`.", default=None
     )
@@ -214,11 +217,21 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
         """How many of an array's jobs may be queued or running at once, such as 5 for `1-100%5`."""
         return int(self.array.partition("%")[2]) if self.array and "%" in self.array else None
 
+    def time_limit_from(self, start: float) -> float | None:
+        """The limit of an attempt that starts then. A rescue that removes `start_by` also lifts the deadline."""
+        if self.deadline is None or self.start_by is None:
+            return self.time_limit
+        left = max(1, round(self.deadline - start, 3))
+        return min(left, self.time_limit or left)
+
     def for_worker(self, job: str) -> Self:
         """Returns the spec to send with one job. A long list of indexes is replaced by that job's own index."""
-        if len(self.array or "") <= LONGEST_COPIED_ARRAY:
-            return self
-        return self.model_copy(update={"array": str(parse_job_id(job)[1])})
+        changes: dict[str, object] = {}
+        if len(self.array or "") > LONGEST_COPIED_ARRAY:
+            changes["array"] = str(parse_job_id(job)[1])
+        if any("|" in selector for selector in (*self.require, *self.prefer)):
+            changes |= {"require": (), "prefer": ()}  # A worker of the first release would refuse them.
+        return self.model_copy(update=changes) if changes else self
 
     def in_place(self) -> Self:
         """Returns the spec for a node that shares the job's folder, where no file has to be copied."""

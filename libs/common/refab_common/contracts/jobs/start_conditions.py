@@ -4,9 +4,9 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from refab_common.contracts.base import Time, UserModel
+from refab_common.contracts.base import LEFT_OUT_IF_NONE, Time, UserModel
 from refab_common.errors import BadInput
-from refab_common.job_options.declaration import option
+from refab_common.job_options.declaration import not_an_option, option
 from refab_common.job_options.value_types import FLAG, TIME
 from refab_common.units import LATEST_TIME, format_time
 
@@ -31,6 +31,10 @@ class StartConditions(UserModel):
         default=None,
         exclude_if=lambda value: value is None,
     )
+    deadline: Annotated[_StartTime | None, LEFT_OUT_IF_NONE] = not_an_option(
+        "The reader of Slurm files sets it.", default=None
+    )
+    """An attempt's time limit is shortened so that it ends by then. This counts only together with `start_by`."""
     singleton: bool = option(
         FLAG,
         "Start only when your earlier jobs of the same name have ended.",

@@ -28,7 +28,8 @@ class Tasks(UserModel):
     tasks_per_gpu: Count | None = None
     gpus_are_per_node: bool = True
     """Whether each node needs all of the job's `gpus`, however few tasks it has."""
-    memory_per: Literal["node", "cpu", "gpu"] = "node"
+    memory_per: Literal["node", "cpu", "gpu", "default"] = "node"
+    """What the script gives its memory for. With `default` it names none, and the scheduler chooses at submit time."""
     uses_srun: bool = False
     """Whether the script names `srun`, which a worker of the first release lacks."""
 

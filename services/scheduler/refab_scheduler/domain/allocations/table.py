@@ -12,7 +12,7 @@ from refab_common.contracts.worker_features import WORKER_FEATURES, check_featur
 from refab_common.core import Core, Records
 from refab_common.errors import Refused
 from refab_scheduler.domain.allocations.early import EarlyAssignment, allows_fast_start
-from refab_scheduler.domain.allocations.task_variables import task_variables
+from refab_scheduler.domain.allocations.task_variables import script_variables
 from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations
 from refab_scheduler.domain.cluster.node_cache import NodeCache
 from refab_scheduler.domain.framework import Plugins
@@ -243,9 +243,8 @@ class AllocationTable:
             allocation.record.served += len(jobs)
             allocation.last_submission = submission.id
             node = self.nodes[resources.node].node
-            index = jobs[0].index
-            of_tasks = task_variables(submission.spec_of(index), submission.namespace, index, resources, node)
-            program = submission.program(variables | of_tasks, jobs[0], resources.node)
+            of_tasks = script_variables(submission, jobs[0], resources, node, self._core.now)
+            program = submission.program(variables | of_tasks, jobs[0], resources.node, self._core.now)
             batches.append(events.Batch(program=program, runs=tuple(job.assignment for job in jobs)))
             size += sum(len(name) + len(value) for name, value in (submission.spec.variables | of_tasks).items())
             size += sum(map(len, submission.spec.command)) + len(submission.spec.folder)

@@ -1,4 +1,4 @@
-"""Derives the SLURM_ variables about nodes, tasks and resources from a batch script's job and its allocation."""
+"""Derives the SLURM_ variables of a batch script from its job and its allocation, so that they follow any change."""
 
 import json
 from math import ceil
@@ -9,6 +9,28 @@ from refab_common.contracts.resources import Allocation, Node
 from refab_common.slurm_defaults import DEFAULT_PARTITION, DEFAULT_QOS
 from refab_common.slurm_lists import format_node_counts
 from refab_common.units import MIB
+from refab_scheduler.domain.model.jobs import JobRecord, Submission
+
+YEAR = 365 * 86400
+"""Slurm puts the end of a job without a time limit this many seconds ahead."""
+
+
+def script_variables(
+    submission: Submission, job: JobRecord, allocation: Allocation, node: Node, now: float
+) -> dict[str, str]:
+    """Returns the variables for the job's next attempt, or none if the job is not a batch script."""
+    if not submission.spec.tasks:
+        return {}
+    spec = submission.spec_of(job.index)
+    variables = {
+        "JOB_NAME": None if submission.workflow else spec.name,  # A workflow names the job after its node.
+        "JOB_RESERVATION": spec.reservation,
+        "JOB_START_TIME": str(int(now)),
+        "JOB_END_TIME": int(now + (spec.time_limit_from(now) or YEAR)),
+        "RESTART_COUNT": job.attempt_count,
+    }
+    of_job = {f"SLURM_{name}": str(value) for name, value in variables.items() if value}
+    return of_job | task_variables(spec, submission.namespace, job.index, allocation, node)
 
 
 def task_variables(spec: JobSpec, namespace: str, index: int, allocation: Allocation, node: Node) -> dict[str, str]:
@@ -25,7 +47,7 @@ def task_variables(spec: JobSpec, namespace: str, index: int, allocation: Alloca
     # An override such as `--cpus 1` changes the job's resources, and each task gets its share of those.
     cpus_per_task = tasks.cpus_per_task and max(1, int(spec.cpus // tasks.largest_share))
     gpus_per_task = tasks.gpus_per_task and min(tasks.gpus_per_task, gpus)
-    memory_units = {"node": 1, "cpu": ceil(spec.cpus), "gpu": max(1, gpus)}[tasks.memory_per]
+    memory_units = {"cpu": cpus, "gpu": max(1, gpus)}.get(tasks.memory_per, 1)
     names = spec.slurm_names or SlurmNames()
     partitions = [one for one in names.partitions if one.has_node(node.name, node.labels)] or names.partitions
     variables = {

@@ -191,7 +191,7 @@ class AttemptOutcomes:
             message = f"reached its earlier time limit on {attempt.node}, before the new one had arrived there"
             attempt.reason = Reason(code="time-limit", message=message)
         elif not attempt.reason:
-            attempt.reason = failure_reason(attempt, detail, spec.time_limit)
+            attempt.reason = failure_reason(attempt, detail, spec.time_limit_from(attempt.started_at or 0))
         if results:
             attempt.outputs, attempt.checkpoint = results.outputs, results.checkpoint
             if results.problem and (earlier := attempt.reason):

@@ -190,9 +190,11 @@ class Submission:
     def unfinished(self) -> int:
         return self.size - self.succeeded - self.failed - self.cancelled
 
-    def program(self, variables: dict[str, str], first: "JobRecord", node: str) -> Program:
+    def program(self, variables: dict[str, str], first: "JobRecord", node: str, now: float) -> Program:
         """What a worker is told to run for a batch of this submission's jobs, which begins with `first`."""
         spec = self.spec_of(first.index)
+        if spec.deadline:
+            spec = spec.model_copy(update={"time_limit": spec.time_limit_from(now)})
         return Program.of(
             spec.with_slurm_id(self.slurm_id(first.index)) if spec.templated else spec,
             first.id,
