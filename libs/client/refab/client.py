@@ -152,7 +152,7 @@ class Client(
         since: Moment | None = None,
         fold: bool = False,
         all_attempts: bool = True,
-    ) -> JobList:
+    ) -> list[Job]:
         """Returns the jobs that match, in the order of their ids. With `fold`, an array is one entry.
 
         `state` can be a list of states, of which a job must have one.
