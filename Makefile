@@ -8,7 +8,7 @@ HDL_PACKAGES := iverilog verilator g++ yosys nextpnr-ice40 fpga-icestorm fpga-ic
 # Tests start hundreds of Python processes, and without cached bytecode each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo demo-hdl hdl-tools test-fast test test-heavy test-hdl test-hardware-tools test-deploy test-api test-tools test-slurm test-htcondor chaos deploy backup restore fuzz bench check fmt docs interfaces fixtures lock
+.PHONY: help setup demo demo-hdl hdl-tools test-fast test test-heavy test-hdl test-hardware-tools test-deploy test-api test-tools test-slurm test-htcondor test-mpi chaos deploy backup restore fuzz bench check fmt docs interfaces fixtures lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -59,6 +59,9 @@ test-slurm: setup ## Test pools on a real Slurm from Debian; needs root
 
 test-htcondor: setup ## Test pools on a real HTCondor from Debian
 	$(BIN)/python tests/sites/isolated.py htcondor $(ARGS)
+
+test-mpi: setup ## Run MPI and PyTorch on workers in separate network namespaces; needs root and micromamba
+	$(BIN)/python tests/sites/isolated.py mpi_and_pytorch $(ARGS)
 
 chaos: setup ## Run seeded faults on real processes under load; ARGS=--help lists the options
 	PYTHONPATH=tests $(BIN)/python -m chaos $(ARGS)

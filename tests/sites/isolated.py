@@ -1,4 +1,4 @@
-"""Fetches a batch system, and runs its test in a network namespace that has only loopback."""
+"""Fetches a batch system or MPI, and runs its tests in a network namespace that has only loopback."""
 
 import os
 import sys
@@ -7,7 +7,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from refab_ops.programs.nats_binary import find_nats_server
-from support import sites
+from support import parallel_programs, sites
 
 # Slurm's address look-ups fail on a host whose only IPv4 address is 127.0.0.1.
 PREPARE = 'hostname localhost && ip link set lo up && ip address add 127.0.0.2/8 dev lo && exec "$@"'
@@ -19,6 +19,11 @@ if site == "slurm":
     sites.fetch_slurm()
     sites.fetch_slurm_accounting()
     enter = ["unshare", *ISOLATE]
+elif site == "mpi_and_pytorch":
+    for name in parallel_programs.MPIS:
+        parallel_programs.fetch_mpi(name)
+    parallel_programs.fetch_pytorch()
+    enter = ["unshare", "--mount", *ISOLATE]  # The test mounts the namespaces of its workers.
 else:
     sites.fetch_htcondor()
     # HTCondor takes no jobs from root.

@@ -30,7 +30,8 @@ class LocalCluster:
     commands that only talk to the gateway run in the test's own process, unless `real_processes` is set.
     """
 
-    def __init__(self, home, cluster_yaml=None, env=None, real_processes=False):
+    def __init__(self, home, cluster_yaml=None, env=None, real_processes=False, options=()):
+        self._options = options
         self._real_processes = real_processes
         self.home = Path(home)
         self.env = os.environ | {"REFAB_HOME": str(home)} | {k: v for k, v in (env or {}).items() if v is not None}
@@ -42,7 +43,7 @@ class LocalCluster:
         if self._cluster_yaml:
             (self.home / "given.yaml").write_text(self._cluster_yaml)
             options = ["--cluster", self.home / "given.yaml"]
-        self.up(*options)
+        self.up(*options, *self._options)
         return self
 
     def __exit__(self, kind, error, traceback):

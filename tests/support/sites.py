@@ -119,7 +119,7 @@ def fetch_htcondor():
     return unpack_package("condor", user_cache(), release="trixie")
 
 
-def _require_isolation():
+def require_isolation():
     assert [name for _, name in socket.if_nameindex() if _is_up(name)] == ["lo"], "run this through its make target"
 
 
@@ -175,7 +175,7 @@ def _slurm_accounting(run, env):
 @contextmanager
 def slurm(run, accounting=False):
     """Yields the variables that its commands need. The default partition has one node, and `wide` has two."""
-    _require_isolation()
+    require_isolation()
     root = fetch_slurm()
     plugins, sbin = next(root.glob("usr/lib/*/slurm-wlm")), root / "usr/sbin"
     env = {
@@ -211,7 +211,7 @@ def slurm(run, accounting=False):
 @contextmanager
 def htcondor(run):
     """Its programs run with their own release's libraries, and its jobs with this machine's."""
-    _require_isolation()
+    require_isolation()
     root, programs = fetch_htcondor(), run / "programs"
     for folder in (programs, run / "spool", run / "execute"):
         folder.mkdir()

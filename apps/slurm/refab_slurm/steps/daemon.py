@@ -180,6 +180,8 @@ class StepDaemon:
             "REFAB_STEP_DAEMON": f"{nodes[0].address} {nodes[0].port}",
             "REFAB_STEP_KEY": self._key,
         }
+        # MPICH's mpirun would give all ranks this node's variables, and so its GPUs. They get their own from srun.
+        self.environment.setdefault("HYDRA_ENV", "none")
         for name in ("REFAB_ARRAY_INDEX", "REFAB_GANG_RANK", "REFAB_GANG_SIZE", "REFAB_GANG_PEERS"):
             self.environment.pop(name, None)
 

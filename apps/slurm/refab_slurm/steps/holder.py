@@ -10,7 +10,7 @@ from refab_slurm.steps.daemon import StepDaemon, wait_for_readable
 ANNOUNCEMENT = "The job waits for salloc or srun at "
 """The job prints this with its address and port, and `salloc` reads it from the job's output."""
 CONNECT_SECONDS = 120
-_OF_THE_FIRST_NODE = ("PROCID", "LOCALID", "NODEID", "GTIDS", "CPUS_ON_NODE", "GPUS_ON_NODE", "JOB_GPUS")
+_OF_THE_FIRST_NODE = ("PROCID", "LOCALID", "NODEID", "GTIDS", "CPUS_ON_NODE", "GPUS_ON_NODE", "JOB_GPUS", "TASK_PID")
 """These SLURM_ variables would be wrong on the machine where `salloc` runs."""
 
 
@@ -35,7 +35,8 @@ def hold_allocation(environment: dict[str, str]) -> int:
     variables = {
         name: value
         for name, value in environment.items()
-        if name.startswith(("SLURM_", "REFAB_STEP_")) and name.removeprefix("SLURM_") not in _OF_THE_FIRST_NODE
+        if name.startswith(("SLURM_", "REFAB_STEP_", "HYDRA_ENV"))
+        and name.removeprefix("SLURM_") not in _OF_THE_FIRST_NODE
     }
     channel.send("variables", variables=variables)
     if (message := channel.receive())["type"] != "release":

@@ -19,8 +19,8 @@ from refab_slurm.steps.step_table import Step
 
 MPI_TYPES = ("none", "pmi2", "pmix")
 """For any type but `none`, the tasks are offered PMI-1."""
-_OF_AN_OUTER_STEP = re.compile("PMI_(FD|RANK|SIZE)$|PMIX_(SERVER_URI|NAMESPACE|RANK)")
-"""An `srun` that runs inside a task has these variables, which must not mislead its own tasks."""
+_OF_THE_CALLER = re.compile("SLURM_TASK_PID$|PMI_(FD|RANK|SIZE)$|PMIX_(SERVER_URI|NAMESPACE|RANK)")
+"""These variables describe the script or the task that calls `srun`, and would mislead the new tasks."""
 
 
 class StepPlan:
@@ -176,7 +176,7 @@ def _exported(export: str, environment: Mapping[str, str]) -> dict[str, str]:
         if is_set or name in environment:
             variables[name] = value if is_set else environment[name]
     # A job never gets its user's token. Each node adds the job's own credentials again.
-    return {name: value for name, value in without_secrets(variables).items() if not _OF_AN_OUTER_STEP.match(name)}
+    return {name: value for name, value in without_secrets(variables).items() if not _OF_THE_CALLER.match(name)}
 
 
 def _read_commands(command: Sequence[str], task_count: int) -> dict[int, list[str]]:

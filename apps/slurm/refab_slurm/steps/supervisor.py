@@ -104,6 +104,9 @@ class StepSupervisor:
         message = self._channels[node].receive()
         getattr(self, f"_on_{message['type']}")(node, message)
 
+    def _name_of(self, node: int) -> str:
+        return self._allocation.nodes[self._plan.shares[node].position].name
+
     # Streams
 
     def _watch_input(self) -> None:
@@ -162,7 +165,7 @@ class StepSupervisor:
         self._codes[rank] = code
         if code:
             how = f"Exited with exit code {code}" if code > 0 else signal.strsignal(-code)
-            report(f"error: {self._plan.node_names[node]}: task {rank}: {how}")
+            report(f"error: {self._name_of(node)}: task {rank}: {how}")
         self._pmi.note_exit(rank)
         if code and self._kills_on_bad_exit:
             self._kill(f"Terminating StepId={self._plan.id}")
@@ -178,7 +181,7 @@ class StepSupervisor:
 
     def _on_closed(self, node: int, message: Message) -> None:
         self._on_done(node, message)
-        self._kill(f"the connection to the tasks on {self._plan.node_names[node]} is lost")
+        self._kill(f"the connection to the tasks on {self._name_of(node)} is lost")
 
     def _kill(self, problem: str) -> None:
         if not self._has_failed:

@@ -12,10 +12,11 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from refab_common.job_environment.defaults import THREAD_DEFAULTS
+from refab_common.job_environment.defaults import JOB_TMPDIR, THREAD_DEFAULTS
+from refab_common.system.interfaces import interface_with
 from refab_common.system.process_tree import become_subreaper, descendants
 from refab_slurm.steps.channel import Channel, Message
-from refab_slurm.steps.nodes import own_gpus
+from refab_slurm.steps.nodes import own_gpus, own_node
 from refab_slurm.steps.pmix_detection import PmixDetector
 from refab_slurm.steps.signal_pipe import ALL_SIGNALS, SENT_BY_USERS, open_signal_pipe
 
@@ -273,9 +274,12 @@ def _with_node_variables(given: Mapping[str, str], own: Mapping[str, str]) -> di
     """Returns `srun`'s variables, in which those that describe a node or its devices are replaced by this node's."""
     names = {*own.get("REFAB_NODE_VARIABLES", "").split(), "SLURM_JOB_GPUS"}
     names.update(name for name in own if name.startswith("REFAB_") and name != THREAD_DEFAULTS)
-    if not os.path.isdir(given.get("TMPDIR", "")):
+    if given.get("TMPDIR") == given.get(JOB_TMPDIR) or not os.path.isdir(given.get("TMPDIR", "")):
         names.add("TMPDIR")
     others = {name: value for name, value in given.items() if name not in names}
+    # By itself, PyTorch's Gloo uses the address of the host name, which on many systems is on loopback.
+    if "REFAB_STEP_DAEMON" in own and (interface := interface_with(own_node(own).address)):
+        others.setdefault("GLOO_SOCKET_IFNAME", interface)
     return others | {name: own[name] for name in names if name in own}
 
 

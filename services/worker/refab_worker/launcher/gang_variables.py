@@ -5,6 +5,7 @@ import os
 import socket
 import zlib
 
+from refab_common.system.interfaces import interface_with
 from refab_worker.launcher.program import CannotStart
 
 PORTS = range(10_000, 20_000)
@@ -16,7 +17,8 @@ def torch_variables(variables: dict[bytes, bytes], environment_file: str | None)
     if b"REFAB_TASKS" in variables and variables[b"SLURM_JOB_NUM_NODES"] != b"1":
         return {}
     rank, size = variables[b"REFAB_GANG_RANK"], variables[b"REFAB_GANG_SIZE"]
-    address = variables.get(b"MASTER_ADDR") or variables[b"REFAB_GANG_PEERS"].partition(b",")[0]
+    peers = variables[b"REFAB_GANG_PEERS"].split(b",")
+    address = variables.get(b"MASTER_ADDR") or peers[0]
     port = variables.get(b"MASTER_PORT") or b"%d" % _choose_port(variables, environment_file)
     defaults = {
         b"MASTER_ADDR": address,
@@ -33,6 +35,9 @@ def torch_variables(variables: dict[bytes, bytes], environment_file: str | None)
         b"PET_NODE_RANK": rank,
         b"PET_NNODES": size,
     }
+    # By itself, PyTorch's Gloo uses the address of the host name, which on many systems is on loopback.
+    if interface := interface_with(peers[int(rank)].decode()):
+        defaults[b"GLOO_SOCKET_IFNAME"] = interface.encode()
     return {name: value for name, value in defaults.items() if not variables.get(name)}
 
 

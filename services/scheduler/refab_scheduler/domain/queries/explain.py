@@ -142,6 +142,8 @@ class Explainer:
             if shape.one_per_node:
                 message = f"there is room on {fitting} of the {shape.gang} nodes that it needs ({blocker.entry.code})"
                 change = None
+                if blocker.entry.code == "too-large":
+                    message, said = rejection.message, None
             rejection = replace(rejection, message=f"{message}: {said}" if said else message, change=change)
         return Verdict(replace(rejection, code=rejection.code or blocker.entry.code), ruled_out, cycle)
 
