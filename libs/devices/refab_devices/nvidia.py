@@ -103,6 +103,18 @@ def gpu_device_files(gpu: Gpu) -> list[Path]:
     return [host_path(f"/dev/{node}") for node in nodes]
 
 
+def gpu_pci_addresses(gpus: Iterable[Gpu]) -> dict[str, str]:
+    """Returns the PCI address of each real GPU as sysfs spells it, by name. A MIG slice has that of its card."""
+    real = [gpu for gpu in gpus if _is_real(gpu)]
+    cards, rows = (_cards_by_gpu(), _query("pci.bus_id")) if real else ({}, {})
+    addresses = {}
+    for gpu in real:
+        row = rows.get(cards[gpu.address].whole.address, {}) if gpu.address in cards else {}
+        if found := re.fullmatch(r"([0-9a-f]+)(:.+)", row.get("pci.bus_id", "").lower()):
+            addresses[gpu.name] = f"{int(found[1], 16):04x}{found[2]}"  # The tool pads the domain to eight digits.
+    return addresses
+
+
 def gpu_problems(gpus: Iterable[Gpu]) -> dict[str, str]:
     """Returns the problem of each unhealthy GPU, by name.
 

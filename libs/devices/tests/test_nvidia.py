@@ -5,7 +5,14 @@ import pytest
 from refab_common.contracts.cluster import NodeConfig
 from refab_common.contracts.resources import Gpu
 from refab_devices.driver import DeviceError
-from refab_devices.nvidia import discover_gpus, gpu_device_files, gpu_problems, parse_query, resolve_gpus
+from refab_devices.nvidia import (
+    discover_gpus,
+    gpu_device_files,
+    gpu_pci_addresses,
+    gpu_problems,
+    parse_query,
+    resolve_gpus,
+)
 
 LISTED = """\
 GPU 0: NVIDIA L4 (UUID: GPU-aaaa1111)
@@ -27,6 +34,12 @@ def machine(host):
     host.answer("nvidia-smi -L", LISTED)
     host.answer("nvidia-smi --query-gpu=uuid,mig", MODES)
     return host
+
+
+def test_a_pci_address_is_spelled_as_in_sysfs_and_a_slice_has_its_cards(machine):
+    rows = "uuid, pci.bus_id\nGPU-aaaa1111, 00000000:3B:00.0\nGPU-bbbb2222, 00000001:AF:00.0\n"
+    machine.answer("nvidia-smi --query-gpu=uuid,pci", rows)
+    assert gpu_pci_addresses(GPUS[:2]) == {"gpu0": "0000:3b:00.0", "gpu1-mig0": "0001:af:00.0"}
 
 
 def test_slices_stand_in_for_their_parent(machine):

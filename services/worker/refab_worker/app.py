@@ -46,6 +46,7 @@ from refab_worker.execution.temporary_folders import TemporaryFolders, Temporary
 from refab_worker.execution.terminals import Terminals
 from refab_worker.file_cache import FileCache
 from refab_worker.isolation import hardening
+from refab_worker.isolation.core_pinning import CorePinning, PinningSettings
 from refab_worker.node.lifetime import Lifetime, LifetimeLimits
 from refab_worker.output.spool import Spool, SpoolSettings
 from refab_worker.output.usage import UsageSender, follow_pace
@@ -107,7 +108,11 @@ class Worker(Service[WorkerCore]):
             report=self._lifetime.forward,
             on_terminal_change=lambda: self._start_task(self._wake_queries()),
         )
-        self._launchers = LauncherPool(context, core.settings, min(ceil(self._hardware.cpus), MAX_IDLE_LAUNCHERS))
+        self._pinning = None
+        if from_environment(PinningSettings).pin_cores:
+            self._pinning = CorePinning(self.folder / "pinned-cores.json", os.sched_getaffinity(0), self._hardware.cpus)
+        max_idle = min(ceil(self._hardware.cpus), MAX_IDLE_LAUNCHERS)
+        self._launchers = LauncherPool(context, core.settings, max_idle, self._pinning)
         staging = from_environment(StagingSettings)
         transfer = FileTransfer(self.folder / "cache", staging.cache_size, partial(self._ask, retry_timeout=0))
         self._staging = StagingManager(staging, context, self._launchers, transfer, self.notify)
@@ -157,6 +162,8 @@ class Worker(Service[WorkerCore]):
         await self._access.remove_unused_cgroups()
         node = await self._devices.probe(self._worker_id)
         node = await in_thread(self._staging.describe, node)
+        if self._pinning:
+            self._pinning.locate_devices(await in_thread(self._hardware.pci_addresses))
         isolation = await self._access.choose_isolation()
         boot = boot_id()
         node = node.model_copy(update={"isolation": isolation, "ends_at": self._lifetime.limits.ends_at, "boot": boot})

@@ -160,3 +160,25 @@ def test_the_tasks_of_srun_get_their_own_share_of_threads(shell, tmp_path):
     script = f"#!/bin/bash\n{report}\nsrun {report}\nOMP_NUM_THREADS=3 srun -n1 printenv MKL_NUM_THREADS\n"
     shell.output("sbatch --wait --export=NONE -n2 -c2 --mem=1G -o out", script)
     assert (tmp_path / "out").read_text().split() == ["4", "2", "2", "3"]
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+def test_pinned_jobs_share_no_core_also_after_a_restart_of_the_worker(tmp_path):
+    def start(name, cpus):
+        job = local.client.submit(f"echo $$ > new; mv new {name}; exec sleep 600", cpus=cpus, folder=tmp_path).id
+        wait_until((tmp_path / name).exists, "the job to start")
+        return job, int((tmp_path / name).read_text())
+
+    everywhere = os.sched_getaffinity(0)
+    with LocalCluster(tmp_path / "home", "nodes: [{name: n1, cpus: 2}]", {"REFAB_PIN_CORES": "true"}) as local:
+        half_job, half = start("half", 0.5)
+        assert os.sched_getaffinity(half) == everywhere
+        _, first = start("first", 1)
+        assert os.sched_getaffinity(half) == everywhere - os.sched_getaffinity(first)
+
+        local.kill("worker:n1")
+        local.client.cancel(half_job)
+        _, second = start("second", 1)
+        cores = [*os.sched_getaffinity(first), *os.sched_getaffinity(second)]
+        assert len(cores) == len(set(cores)) == 2

@@ -165,6 +165,17 @@ class Hardware:
         groups = [one.device_files for found in list(self.virtual_functions.values()) for one in found]
         return [file for files in (*list(self.files.values()), *groups) for file in files]
 
+    def pci_addresses(self) -> dict[str, str]:
+        """The PCI address of each GPU and card that has one, by name. A device that does not answer is left out."""
+        addresses = {}
+        with suppress(DeviceError):
+            addresses |= nvidia.gpu_pci_addresses(self.gpus.values())
+        for name, driver in self.drivers.items():
+            with suppress(DeviceError):
+                if address := driver.job_variables([0]).get("REFAB_PCI_ADDRESSES"):
+                    addresses[name] = address
+        return addresses
+
     def expects_files(self) -> bool:
         """Whether a device may get files later, even if it has none now."""
         return any(driver.expects_device_files() for driver in self.drivers.values())

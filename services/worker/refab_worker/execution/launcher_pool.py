@@ -23,6 +23,7 @@ from refab_worker.execution.launcher_connection import MAX_FILE_LIMIT, LauncherC
 from refab_worker.execution.runner import AllocationRunner, RunnerContext
 from refab_worker.execution.temporary_folders import remove_all
 from refab_worker.isolation import memory_cgroups
+from refab_worker.isolation.core_pinning import CorePinning
 from refab_worker.launcher import signs
 from refab_worker.threads import in_thread
 
@@ -45,10 +46,13 @@ class LauncherPool:
     Starting a launcher costs much more than starting a job, so up to `max_idle` launchers are kept for reuse.
     """
 
-    def __init__(self, context: RunnerContext, settings: WorkerSettings, max_idle: int) -> None:
+    def __init__(
+        self, context: RunnerContext, settings: WorkerSettings, max_idle: int, pinning: CorePinning | None
+    ) -> None:
         self._context = context
         self._settings = settings
         self._max_idle = max_idle
+        self._pinning = pinning
         self._journals = context.folder / "journals"
         self._journals.mkdir(exist_ok=True)
         resource.setrlimit(resource.RLIMIT_NOFILE, (MAX_FILE_LIMIT, MAX_FILE_LIMIT))  # A runner takes two descriptors.
@@ -78,6 +82,8 @@ class LauncherPool:
             (self._journals / stale).unlink()
         if leftovers := self._context.temporary_folders.leftovers(self._runners):
             in_thread(remove_all, leftovers)
+        if self._pinning:
+            self._pinning.keep_only(self._runners)
         self._idle += [self._start_launcher() for _ in range(min(INITIAL_LAUNCHERS, self._max_idle))]
 
     def close(self) -> None:
@@ -114,7 +120,10 @@ class LauncherPool:
         self._read_journal(runner)
 
     def busy_pids(self) -> list[int]:
-        return [runner.connection.pid for runner in self._live_runners() if runner.connection.pid]
+        return list(self._launcher_pids().values())
+
+    def _launcher_pids(self) -> dict[str, int]:
+        return {runner.name: runner.connection.pid for runner in self._live_runners() if runner.connection.pid}
 
     def set_pace(self, seconds: float) -> None:
         self._pace = (seconds, time.monotonic() + PACE_SECONDS)
@@ -137,6 +146,8 @@ class LauncherPool:
                 asyncio.get_running_loop().call_later(RETRY_SECONDS, self.stop_runner, effects.StopRunner(name))
                 return
             self._idle.pop()
+            if self._pinning:
+                self._pinning.pin(name, effect.allocation, self._launcher_pids())
             self._runners[name].begin(effect.allocation)
         self._runners[name].enqueue(effect.batches, effect.allocation)
 
@@ -172,6 +183,8 @@ class LauncherPool:
             runner.journal.close()
             runner.journal.path.unlink(missing_ok=True)
             runner.address.unlink(missing_ok=True)
+        if self._pinning:
+            self._pinning.release(effect.runner, self._launcher_pids())
 
     def adopt(self, effect: effects.Adopt) -> None:
         if effect.runner not in self._runners:
