@@ -117,6 +117,19 @@ def test_it_stages_a_sandbox_and_delivers_through_todays_submit_side(cluster, tm
     assert (job.state, job.attempts[0].node, (tmp_path / "made").read_text()) == ("succeeded", "old", "TEXT\n")
 
 
+def test_it_is_not_given_an_argument_that_is_not_utf8_and_does_not_misname_such_an_input(cluster, tmp_path):
+    name = os.fsdecode(b"caf\xe9")
+    id = cluster.client.submit(["echo", name], folder="/").id
+    wait_until(lambda: "not UTF-8" in cluster.client.why(id).message, "the reason why the job waits")
+    cluster.client.cancel(id)
+
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / name).touch()
+    job = run(cluster, "true", input="in", folder=tmp_path)
+    assert (job.state, "until Refab is upgraded" in job.reason.message) == ("held", True)
+    cluster.client.cancel(job.id)
+
+
 def test_its_step_records_replay_beside_those_of_todays_services(cluster, tmp_path):
     job = run(cluster, "true")
     events = list(cluster.client.events())

@@ -8,11 +8,11 @@ from refab_common.errors import BadInput
 
 def file_kind(path: Path) -> str | None:
     """Returns the kind of job file that the content looks like, or None if it cannot be read as text."""
-    from refab_common.text_files.source import LARGEST_WORKFLOW, read_source
+    from refab_common.text_files.source import LARGEST_WORKFLOW, read_keeping_bytes
     from refab_jobfiles.reading import kind_of
 
     try:
-        return kind_of(read_source(path, LARGEST_WORKFLOW))
+        return kind_of(read_keeping_bytes(path, LARGEST_WORKFLOW))
     except BadInput:
         return None
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from refab_common.escaped_bytes import show_bytes
 from refab_common.units import format_size
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ def escaped(text: str, keep: str = "") -> str:
     """Replaces each character that is not printable, except those in `keep`, with an escape such as `\\x1b`."""
     if text.isprintable():
         return text
+    text = show_bytes(text)
     return "".join(letter if letter.isprintable() or letter in keep else ascii(letter)[1:-1] for letter in text)
 
 

@@ -9,7 +9,7 @@ import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING
 
 from refab import Client, Terminal, Unreachable
 from refab.calls.usage import is_auto
@@ -52,10 +52,11 @@ def describe_job(
     export = (options.get("export") or (from_file.export if from_file else "all")).lower()
     if export not in ("all", "none"):
         raise BadInput(f"--export is all or none, not {export!r}")
-    return Task.model_construct(  # Validation would reject a variable whose bytes are not UTF-8.
+    return checked(
+        Task,
         spec=spec,
         env=variables | parse_variables(options.get("env"), "--env"),
-        export=cast(Literal["all", "none"], export),
+        export=export,
         image=options.get("image", from_file and from_file.image),
         namespace=choose_namespace(options.get("namespace", from_file and from_file.namespace)),
     )

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from refab.connection import CALL_RETRY_TIMEOUT, Connection, with_query
+from refab_common.escaped_bytes import restore_bytes
 
 Json = dict[str, Any]
 
@@ -33,7 +34,7 @@ class Gateway(Connection):
 
     def _send(self, method: str, path: str, body: bytes | None, patience: float = 0) -> Json:
         answer = self._transport.call(method, path, body, retry_timeout=CALL_RETRY_TIMEOUT, patience=patience)
-        reply: Json = json.loads(answer)
+        reply: Json = json.loads(restore_bytes(answer.decode()))  # Slurm prints names as the bytes that they are.
         return reply
 
     def pages(self, path: str, field: str, **query: object) -> Iterator[Json]:

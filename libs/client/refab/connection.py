@@ -15,6 +15,7 @@ from refab.home import Address, is_supervised, local_address, refab_home, saved_
 from refab.job_token import explain_missing_job_token, find_job_gateway, has_own_cluster, job_token
 from refab.transport import Authority, BaseTransport, Body, Retries, Transport
 from refab_common.errors import RefabError, Unreachable
+from refab_common.escaped_bytes import escape_bytes
 from refab_common.job_options.value_types import HasId, JobOrId
 from refab_common.names import TOKEN_PREFIX
 
@@ -212,4 +213,5 @@ def path_segment(name: str) -> str:
 def with_query(path: str, **values: object) -> str:
     """Returns the path with a query string of the values that are not None."""
     given = {name: value for name, value in values.items() if value is not None}
+    given |= {name: escape_bytes(value) for name, value in given.items() if isinstance(value, str)}
     return f"{path}?{urlencode(given, doseq=True, errors='replace')}"

@@ -1,5 +1,7 @@
 """The errors that users see. Each message names the cause and, where there is one, the next step."""
 
+from refab_common.escaped_bytes import show_bytes
+
 LONGEST_MESSAGE = 20_000
 
 
@@ -11,7 +13,7 @@ class RefabError(Exception):
 
     def __init__(self, message: object = "") -> None:
         """Cuts the middle out of a message that quotes a huge value. Its start and its advice at the end stay."""
-        text = str(message)
+        text = show_bytes(str(message))
         super().__init__(f"{text[:1000]} [...] {text[-1000:]}" if len(text) > LONGEST_MESSAGE else text)
 
 

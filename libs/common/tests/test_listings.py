@@ -39,7 +39,6 @@ def test_a_bad_spec_is_refused(fields, complaint):
         (lambda data: (data / "gone").symlink_to("nothing"), "cannot read"),
         (lambda data: os.mkfifo(data / "pipe"), "neither a file nor a folder"),
         (lambda data: (data / "same").write_text("other"), "both be called same"),
-        (lambda data: (data / os.fsdecode(b"\xff")).touch(), "not UTF-8"),
     ],
 )
 def test_inputs_that_cannot_travel_are_named(tmp_path, make, complaint):
@@ -55,11 +54,10 @@ def test_inputs_that_cannot_travel_are_named(tmp_path, make, complaint):
     ("make", "complaint"),
     [
         (lambda out: (out / "py").symlink_to(out.parent), "out/py is a link to"),
-        (lambda out: (out / os.fsdecode(b"\xff")).symlink_to(out.parent), r"out/\udcff is a link to"),
+        (lambda out: (out / os.fsdecode(b"\xff")).symlink_to(out.parent), r"out/\xff is a link to"),
         (lambda out: (out / "loop").symlink_to(out), "out/loop is a link to a folder that holds it"),
         (lambda out: (out / "gone").symlink_to("nothing"), "out/gone, a link that leads to nothing"),
         (lambda out: os.mkfifo(out / "pipe"), "out/pipe is neither"),
-        (lambda out: (out / os.fsdecode(b"b\xff")).touch(), "not UTF-8"),
     ],
 )
 def test_an_output_that_cannot_travel_is_named_and_costs_no_other(tmp_path, make, complaint):

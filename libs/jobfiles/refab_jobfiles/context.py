@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from refab_common.errors import BadInput
+from refab_common.escaped_bytes import restore_bytes, show_bytes
 from refab_jobfiles.budget import DEEPEST_FILES, Budget
 
 
@@ -107,11 +108,11 @@ class Problems:
         return list(self._warnings)
 
     def warn(self, place: SourceLine | None, message: str) -> None:
-        self._warnings[f"{place}: {message}" if place else message] = None
+        self._warnings[show_bytes(f"{place}: {message}" if place else message)] = None
 
     def expect(self, place: SourceLine, what: str, path: Path) -> None:
         """Notes the file as missing unless it exists. `what` names its role, such as "input"."""
-        if not os.path.exists(path):
+        if not os.path.exists(restore_bytes(str(path))):
             self.missing[f"{place}: the {what} {display_path(path)} does not exist"] = None
 
     def take_warnings(self, other: "Problems") -> None:

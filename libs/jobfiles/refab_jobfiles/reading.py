@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from refab_common.contracts.workflows import Node, NodeFile, Task
-from refab_common.text_files.source import LARGEST_WORKFLOW, LARGEST_YAML_WORKFLOW, read_source
+from refab_common.escaped_bytes import restore_bytes
+from refab_common.text_files.source import LARGEST_WORKFLOW, LARGEST_YAML_WORKFLOW, read_keeping_bytes
 from refab_common.text_files.yaml_file import YamlFile
 from refab_jobfiles.budget import Budget
 from refab_jobfiles.condor.dag import KEYWORDS, keyword_of, read_dag
@@ -45,7 +46,7 @@ def kind_of(text: str) -> Kind:
 
 
 def read_file(path: Path, context: ReadContext) -> Described:
-    text = read_source(path, LARGEST_WORKFLOW)
+    text = read_keeping_bytes(path, LARGEST_WORKFLOW)
     context = replace(context, file_chain=context.file_chain or (Path(os.path.realpath(path)),))
     if (kind := kind_of(text)) != "yaml":
         return {"submit": read_submit_file, "dag": read_dag, "sbatch": read_batch_script}[kind](path, text, context)
@@ -69,18 +70,27 @@ def read_batch_script(path: Path, text: str, context: ReadContext) -> Described:
 
 def read_node_file(file: NodeFile, context: ReadContext) -> Described:
     """Reads the file of a workflow's node, with the node's folder and variables and a budget of its own."""
-    path = display_path(Path(file.path))
-    context = replace(context, folder=Path(file.folder), variables=file.variables, overrides=file.overrides)
+    path = display_path(Path(restore_bytes(file.path)))
+    context = replace(context, folder=Path(restore_bytes(file.folder)))
+    context = replace(context, variables=_restored(file.variables), overrides=_restored(file.overrides))
     context = replace(context, budget=Budget(), budget_depth=max(0, len(context.file_chain) - 1))
     if file.text is not None:
-        described = read_submit_file(path, "\n" * (file.line - 1) + file.text, context)
-    elif file.is_workflow and kind_of(text := read_source(path, LARGEST_WORKFLOW)) == "yaml" and not _has_lines(text):
+        described = read_submit_file(path, "\n" * (file.line - 1) + restore_bytes(file.text), context)
+    elif (
+        file.is_workflow
+        and kind_of(text := read_keeping_bytes(path, LARGEST_WORKFLOW)) == "yaml"
+        and not _has_lines(text)
+    ):
         described = Described(is_workflow=True)
     else:
         described = read_file(path, context)
     if not described.is_workflow:  # Without a name of their own, its jobs are listed under the node's.
         described.nodes = [node.model_copy(update={"job": _unnamed(node.job)}) for node in described.nodes if node.job]
     return described
+
+
+def _restored(variables: dict[str, str]) -> dict[str, str]:
+    return {name: restore_bytes(value) for name, value in variables.items()}
 
 
 def _has_lines(text: str) -> bool:
@@ -124,7 +134,7 @@ def check_node_files(described: Described, context: ReadContext, has_earlier_ste
         if node.file:
             if inner := _check_node_file(node.name, node.file, place, context, problems, has_earlier_step):
                 described.node_files[node.name] = inner
-            elif not (node.pre or node.file.is_workflow or os.path.exists(node.file.path)):
+            elif not (node.pre or node.file.is_workflow or os.path.exists(restore_bytes(node.file.path))):
                 has_earlier_step = False  # Only the node's own pre step is expected to write a job's description.
         for message in list(problems.missing):
             if has_earlier_step and message.endswith("does not exist"):
@@ -147,7 +157,7 @@ def _check_node_file(
     name: str, file: NodeFile, place: SourceLine, context: ReadContext, problems: Problems, has_earlier_step: bool
 ) -> Described | None:
     """Returns the content of a node's file, or None if it or a file that it includes is missing."""
-    problems.expect(place, "file", path := Path(file.path))
+    problems.expect(place, "file", path := Path(restore_bytes(file.path)))
     if problems.missing:
         return None
     chain = context.file_chain if file.text else context.entering(display_path(path), place)

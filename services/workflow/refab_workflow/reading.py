@@ -6,6 +6,7 @@ from pathlib import Path
 
 from refab_common.contracts.workflows import AddNodes, Node
 from refab_common.errors import BadInput
+from refab_common.escaped_bytes import restore_bytes
 from refab_common.graphs import in_parts
 from refab_common.system.unix_users import NoUnixUser, acting_as, acting_as_stranger, choose_user, own_name
 from refab_jobfiles.context import ReadContext
@@ -32,10 +33,11 @@ def read_as_owner(effect: ReadNodeFile, environment: Mapping[str, str], id: str 
 
 
 def read(effect: ReadNodeFile, environment: Mapping[str, str], id: str | None) -> Described:
-    if not os.path.isfile(effect.file.path):  # Reading a pipe would never end.
+    if not os.path.isfile(restore_bytes(effect.file.path)):  # Reading a pipe would never end.
         raise BadInput(f"the workflow service sees no file {effect.file.path}")
     root = effect.workflow.source.folder if effect.workflow.source else effect.file.folder
-    context = ReadContext(Path(effect.file.folder), Path(root), environment, node=effect.variables, id=id)
+    folder = Path(restore_bytes(effect.file.folder))
+    context = ReadContext(folder, Path(restore_bytes(root)), environment, node=effect.variables, id=id)
     described = read_node_file(effect.file, context)
     if described.missing and not described.is_workflow:
         raise BadInput(next(iter(described.missing)))

@@ -76,7 +76,7 @@ SPEC = {"command": ["true"], "folder": "/"}
         ("POST", "/jobs", b"{", 400, "not JSON"),
         ("POST", "/jobs", [], 400, "JSON object"),
         ("POST", "/jobs", {"spec": SPEC | {"cpus": -1}}, 400, "spec.cpus"),
-        ("POST", "/jobs", {"spec": SPEC | {"command": ["\udcff"]}}, 400, "spec.command"),
+        ("POST", "/jobs", {"spec": SPEC | {"command": ["\ud800"]}}, 400, "spec.command"),
         ("POST", "/jobs", {"spec": SPEC, "env": {}}, 400, "'env' is not a known key"),
         ("POST", "/jobs", {"spec": SPEC, "owner": "eve"}, 400, "comes from the token"),
         ("POST", "/jobs", {"spec": SPEC, "namespace": "a b"}, 400, "namespace: 'a b' is not a name"),

@@ -52,7 +52,7 @@ def test_the_job_gets_its_environment(cluster, export, output):
 
 @pytest.mark.parametrize(
     "options",
-    ["--cpus 0", "--retries -1 --priority 9999999999", "--gang 2 --array 1-2", "--name \udcff", "--export some"],
+    ["--cpus 0", "--retries -1 --priority 9999999999", "--gang 2 --array 1-2", "--export some"],
 )
 def test_a_bad_option_gets_the_error_of_a_dry_run_whatever_the_cluster_does(cluster, options, monkeypatch):
     words = ["submit", *options.split(), "--", "true"]

@@ -10,6 +10,7 @@ from refab_common.contracts.files import Listing
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.errors import BadInput, Refused
+from refab_common.escaped_bytes import restore_bytes
 from refab_common.job_options.value_types import JobOrId
 from refab_common.system.listings import PathPlaceholders, StoredContent, Unpacking, explaining, find_inputs, pack
 
@@ -64,4 +65,4 @@ class FileCalls(AttemptCalls):
             for entry in listing.entries:
                 unpacking.add(entry, self._transport.chunks(f"/jobs/{job.id}/files/{entry.digest}"))
             unpacking.finish()
-        return [entry.path for entry in listing.entries if entry.digest]
+        return [restore_bytes(entry.path) for entry in listing.entries if entry.digest]

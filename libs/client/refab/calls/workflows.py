@@ -19,6 +19,7 @@ from refab_common.contracts.api.accounts import Identity
 from refab_common.contracts.base import Done
 from refab_common.contracts.requests.scheduler import Changed, Reserved, Submitted
 from refab_common.errors import BadInput, Refused
+from refab_common.escaped_bytes import restore_bytes
 from refab_common.job_options.value_types import JobOrId, Word
 
 if TYPE_CHECKING:  # These are imported where they are used, so that submitting a plain job stays fast.
@@ -38,9 +39,10 @@ def read_job_file(
     from refab_jobfiles.context import ReadContext, display_path
     from refab_jobfiles.reading import read_with_node_files
 
-    folder = Path(source.folder)
-    context = ReadContext(folder, folder, make_environment(None, "all"), overrides=source.variables, id=id, array=array)
-    return read_with_node_files(display_path(Path(source.path)), replace(context, every_node=every_node))
+    folder = Path(restore_bytes(source.folder))
+    overrides = {name: restore_bytes(value) for name, value in source.variables.items()}
+    context = ReadContext(folder, folder, make_environment(None, "all"), overrides=overrides, id=id, array=array)
+    return read_with_node_files(display_path(Path(restore_bytes(source.path))), replace(context, every_node=every_node))
 
 
 def check_complete(described: "Described") -> None:
@@ -146,7 +148,7 @@ class WorkflowCalls(UpdateCalls):
             # Reading a file can run its commands with the reader's rights, so only its owner's client does that.
             if view.owner != self._call(Identity, "/whoami").user.name:
                 warnings.append(f"only {view.owner}'s rescue reads its file, so the graph stays as it was submitted")
-            elif os.path.isfile(view.source.path):
+            elif os.path.isfile(restore_bytes(view.source.path)):
                 described = read_job_file(view.source, view.id)
                 if not (described.is_workflow or described.nodes):
                     raise Refused(f"{view.source.path} now has no job to run; check its list of items")

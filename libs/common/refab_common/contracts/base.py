@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import BadInput
+from refab_common.escaped_bytes import escape_bytes
 from refab_common.units import parse_duration, parse_size
 from refab_common.validation import Name as Name
 
@@ -34,9 +35,9 @@ def _epoch_seconds(value: object) -> object:
 
 
 def _checked_text(value: str) -> str:
-    if re.search("[\0\ud800-\udfff]", value):
-        raise BadInput(f"{value!r} holds a NUL or bytes that are not UTF-8")
-    return value
+    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", value):
+        raise BadInput(f"{value!r} holds a NUL or is not valid Unicode")
+    return escape_bytes(value)
 
 
 def _checked_thousandths(value: float) -> float:
@@ -74,6 +75,7 @@ A bare number means MiB, so do not use it for a field that is stored or sent.
 """
 
 Text = Annotated[str, AfterValidator(_checked_text)]
+"""A name, a path or an argument. Bytes that are not UTF-8 are escaped in it, as `escaped_bytes` describes."""
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 """The SHA-256 of a file in the gateway's file store."""
 

@@ -17,6 +17,7 @@ from refab_common.contracts.base import LEFT_OUT_IF_NONE, Digest, Model, Text, U
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import PathPattern, literal
 from refab_common.errors import BadInput
+from refab_common.escaped_bytes import has_escaped_bytes
 from refab_common.job_options.declaration import not_an_option, option
 from refab_common.job_options.value_types import CHOICE, FILES_BY_VARIABLE, FLAG, INTEGER, PATHS, SIGNAL, SIZE, TEXT
 from refab_common.limits import LONGEST_PATH
@@ -281,10 +282,25 @@ class Entry(Model):
     executable: bool = False
 
 
+_GUARD_PATH = "files whose names are not UTF-8, until Refab is upgraded on this machine".rjust(256, ".")
+"""An earlier release would write escaped names as they are. It fails on this name instead, which is too long."""
+
+
+def _without_guard(entries: tuple[Entry, ...]) -> tuple[Entry, ...]:
+    return entries[1:] if entries and entries[0].path == _GUARD_PATH else entries
+
+
 class Listing(Model):
     """A tree of files. The listing is itself a file in the store, so its digest stands for the whole tree."""
 
-    entries: tuple[Entry, ...]
+    entries: Annotated[tuple[Entry, ...], AfterValidator(_without_guard)]
+
+    def to_bytes(self) -> bytes:
+        """Returns the content of the listing's file."""
+        entries = self.entries
+        if any(has_escaped_bytes(entry.path) for entry in entries):
+            entries = (Entry(path=_GUARD_PATH), *entries)
+        return Listing.model_construct(entries=entries).model_dump_json(exclude_defaults=True).encode()
 
 
 class Results(Model):

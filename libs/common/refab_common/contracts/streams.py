@@ -8,6 +8,7 @@ from pydantic import AfterValidator, Field
 from refab_common.contracts.base import Text, UserModel
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import BadInput
+from refab_common.escaped_bytes import restore_bytes
 from refab_common.job_options.declaration import option
 from refab_common.job_options.value_types import CHOICE, FLAG, PATH
 from refab_common.names import literal as literal
@@ -64,6 +65,11 @@ class Streams(UserModel):
     )
     delete_logs_on_success: bool = option(FLAG, "Keep Refab's copy of the output only if the job fails.", default=False)
     """This deletes only Refab's own copy of the output. The user's files stay."""
+
+    def for_launcher(self) -> dict[str, object]:
+        """Returns the fields of this class, with the paths in the form that the operating system takes."""
+        fields = {name: getattr(self, name) for name in Streams.model_fields}
+        return {name: restore_bytes(value) if isinstance(value, str) else value for name, value in fields.items()}
 
     @staticmethod
     def of(spec: "Streams") -> "Streams | None":

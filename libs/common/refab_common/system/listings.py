@@ -23,6 +23,7 @@ from refab_common.contracts.files import Entry, Input, Listing
 from refab_common.contracts.image_builds import ImageBuildConfig
 from refab_common.contracts.jobs import JobSpec, parse_job_id
 from refab_common.errors import BadInput
+from refab_common.escaped_bytes import restore_bytes
 from refab_common.limits import LARGEST_JOB_FILE, LONGEST_PATH, check_size
 from refab_common.system.atomic_files import fsync_path
 from refab_common.system.folders import apply_umask, make_folders, real_path
@@ -52,8 +53,9 @@ class PathPlaceholders(NamedTuple):
     node: str = ""
 
     def fill(self, pattern: str) -> str:
+        """Returns the path in the form that the operating system takes."""
         submission, index = parse_job_id(self.job)
-        return pattern.format(**self._asdict(), submission=submission, index=index or 0)
+        return restore_bytes(pattern).format(**self._asdict(), submission=submission, index=index or 0)
 
 
 @contextmanager
@@ -65,7 +67,7 @@ def _collecting_problems(problems: list[str] | None) -> Iterator[None]:
     except BadInput as error:
         if problems is None:
             raise
-        problems.append(str(error).encode(errors="backslashreplace").decode())  # A name may not be UTF-8.
+        problems.append(str(error))
 
 
 def walk(
@@ -117,10 +119,11 @@ def _regular_file(path: Path, target: str) -> Path:
 
 def find_inputs(spec: JobSpec, inputs: Iterable[Input], placeholders: PathPlaceholders) -> Iterator[tuple[str, Path]]:
     """Yields the files of a job's inputs, with the paths that they get in its sandbox."""
+    folder = restore_bytes(spec.folder)
     for one in inputs:
-        source = Path(spec.folder, expand_home(placeholders.fill(one.source)))
+        source = Path(folder, expand_home(placeholders.fill(one.source)))
         if source.exists():
-            roots = [Path(real_path(source)), Path(real_path(spec.folder))]
+            roots = [Path(real_path(source)), Path(real_path(folder))]
             yield from walk(source, placeholders.fill(one.target), roots)
         elif not one.optional:
             raise BadInput(f"the input {source} does not exist")
@@ -143,7 +146,8 @@ def find_sources(build: ImageBuildConfig) -> list[tuple[str, Path]]:
 def missing_files(spec: JobSpec) -> list[str]:
     """Describes the job's inputs and credentials that do not exist, as far as that is known before it runs."""
     paths = [PathPlaceholders().fill(one.source) for one in spec.all_inputs if one.is_fixed and not one.optional]
-    full = (Path(spec.folder, os.path.expanduser(path)) for path in (*paths, *spec.credentials.values()))
+    paths += map(restore_bytes, spec.credentials.values())
+    full = (Path(restore_bytes(spec.folder), os.path.expanduser(path)) for path in paths)
     return [f"{path} does not exist" for path in full if not os.path.exists(path)]
 
 
@@ -155,8 +159,6 @@ def pack(found: Found, problems: list[str] | None = None) -> StoredContent:
         found = list(found)
     for name, path in found:
         with _collecting_problems(problems):
-            if not name.isprintable() and any("\ud800" <= letter <= "\udfff" for letter in name):
-                raise BadInput(f"the name {name!a} is not UTF-8; rename the file, or put it in an archive")
             if len(name) > LONGEST_PATH:
                 raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG), name)
             entry = Entry(path=name)
@@ -168,7 +170,7 @@ def pack(found: Found, problems: list[str] | None = None) -> StoredContent:
                 entry = Entry(path=name, digest=digest, size=status.st_size, executable=bool(status.st_mode & 0o100))
             if entries.setdefault(name, entry) != entry:
                 raise BadInput(f"two different files would both be called {name}")
-    listing = Listing(entries=tuple(entries.values())).model_dump_json(exclude_defaults=True).encode()
+    listing = Listing(entries=tuple(entries.values())).to_bytes()
     return StoredContent(hashlib.sha256(listing).hexdigest(), listing, files)
 
 
@@ -252,7 +254,7 @@ class Unpacking:
 
     def _add(self, entry: Entry, content: Iterable[bytes]) -> None:
         with explaining("write"):
-            target = self._real_path(entry.path)
+            target = self._real_path(restore_bytes(entry.path))
             if not target.is_relative_to(self._folder):
                 raise BadInput(f"{shorten(entry.path)} leads to {shorten(target)}, which is outside {self._folder}")
             self._made_folders += make_folders(target.parent if entry.digest else target, self._umask)

@@ -33,6 +33,11 @@ def read_source(path: Path, largest: int = LARGEST_FILE, comments: tuple[str, ..
     return _decoded(path, _unzipped(path, largest), comments)
 
 
+def read_keeping_bytes(path: Path, largest: int = LARGEST_FILE) -> str:
+    """Like `read_source`, but bytes that are not UTF-8 are kept, as Slurm and HTCondor keep them in their files."""
+    return _decoded(path, _unzipped(path, largest), keep_bytes=True)
+
+
 def read_utf8(path: Path, largest: int) -> bytes:
     """Like `read_source`, but returns UTF-8 bytes. A large file that needs no change is not copied."""
     data = _unzipped(path, largest)
@@ -82,11 +87,14 @@ def _gunzip_within_limit(path: Path, packed: bytes, largest: int) -> bytes:
         return file.read(size)
 
 
-def _decoded(path: Path, data: bytes, comments: tuple[str, ...] = ()) -> str:
+def _decoded(path: Path, data: bytes, comments: tuple[str, ...] = (), keep_bytes: bool = False) -> str:
     encoding = json.detect_encoding(data)  # YAML tells encodings apart by the same rule as JSON.
-    readable = _with_plain_newlines(data.decode(encoding, errors="replace"))
+    keep_bytes = keep_bytes and encoding.startswith("utf-8")
+    readable = _with_plain_newlines(data.decode(encoding, "surrogateescape" if keep_bytes else "replace"))
     if "\0" in readable:
         raise error_at(path, line_of(readable, readable.index("\0")), "this is binary data; give a text file")
+    if keep_bytes:
+        return readable
     try:
         data.decode(encoding)
     except UnicodeDecodeError:

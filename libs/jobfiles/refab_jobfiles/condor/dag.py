@@ -12,7 +12,8 @@ from typing import Any
 
 from refab_common.contracts.workflows import Limit, Node, Rules, Task
 from refab_common.errors import BadInput
-from refab_common.text_files.source import LARGEST_WORKFLOW, read_source
+from refab_common.escaped_bytes import escape_bytes
+from refab_common.text_files.source import LARGEST_WORKFLOW, read_keeping_bytes
 from refab_common.validation import checked
 from refab_jobfiles.budget import STEP_BYTES
 from refab_jobfiles.condor.submit import Lines, lines_until, logical_lines
@@ -116,12 +117,12 @@ class _DagReader:
         edges: dict[tuple[str, str], SourceLine] = {}
         for name, draft in self._drafts.items():
             with errors_at(draft.place):
-                described.nodes.append(self._node(name, draft))
-            described.places[name] = draft.place
-            edges |= {(parent, name): place for parent, place in draft.parents.items()}
+                described.nodes.append(node := self._node(name, draft))
+            described.places[node.name] = draft.place
+            edges |= {(escape_bytes(parent), node.name): place for parent, place in draft.parents.items()}
         described.check(edges)
         splices = ((name, draft) for name, draft in self._drafts.items() if draft.keyword == "SPLICE")
-        described.merge((name, self._splice(name, draft)) for name, draft in splices)
+        described.merge((escape_bytes(name), self._splice(name, draft)) for name, draft in splices)
         return described
 
     def _splice(self, name: str, draft: _NodeDraft) -> Described:
@@ -141,7 +142,8 @@ class _DagReader:
         """Opens a file that this one names. Returns its path, its text, and the context in which to read it."""
         if not os.path.isfile(path := display_path(path)):
             raise MissingFile(f"{place}: the file {path} does not exist")
-        return path, read_source(path, LARGEST_WORKFLOW), replace(context, file_chain=context.including(path, place))
+        text = read_keeping_bytes(path, LARGEST_WORKFLOW)
+        return path, text, replace(context, file_chain=context.including(path, place))
 
     def _statements(self, lines: Lines, context: ReadContext) -> Iterator[tuple[SourceLine, str, str]]:
         """Declares the nodes, follows includes, and yields the place, keyword and text of every other statement."""

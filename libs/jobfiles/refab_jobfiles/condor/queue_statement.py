@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from refab_common.errors import BadInput
 from refab_common.limits import MOST_NODES, check_count, check_size
-from refab_common.text_files.source import LARGEST_FILE, LARGEST_WORKFLOW, read_source
+from refab_common.text_files.source import LARGEST_FILE, LARGEST_WORKFLOW, read_keeping_bytes
 from refab_jobfiles.budget import STEP_BYTES
 from refab_jobfiles.condor.expressions import evaluate
 from refab_jobfiles.context import MissingFile, ReadContext, display_path
@@ -89,7 +89,7 @@ def _lines_from(source: str, context: ReadContext) -> list[str]:
         return output_of(source[:-1], context).splitlines()
     if not os.path.isfile(path := context.folder / source):
         raise MissingFile(f"the list of items, {display_path(path)}, does not exist")
-    return read_source(display_path(path), LARGEST_WORKFLOW).split("\n")
+    return read_keeping_bytes(display_path(path), LARGEST_WORKFLOW).split("\n")
 
 
 def output_of(command: str, context: ReadContext) -> str:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from refab_common.contracts.workflows import Node
 from refab_common.errors import BadInput
-from refab_common.text_files.source import line_of, read_source
+from refab_common.text_files.source import line_of, read_keeping_bytes
 from refab_jobfiles.budget import DEEPEST_FILES
 from refab_jobfiles.condor.expressions import evaluate
 from refab_jobfiles.condor.job import TaskBuilder
@@ -193,7 +193,7 @@ class _SubmitFileReader:
             path = place.path
             text = output_of(rest.removesuffix("|"), self._context)
         elif os.path.isfile(path := display_path(self._context.folder / rest)):
-            text = read_source(path)
+            text = read_keeping_bytes(path)
         elif "ifexist" in how:
             return
         else:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from refab_common.errors import BadInput
+from refab_common.escaped_bytes import restore_bytes
 from refab_common.job_environment.process_settings import parse_soft_limits, parse_umask, process_settings_in
 from refab_gateway.filestore.store import FileStore
 
@@ -24,6 +25,7 @@ async def store_environment(files: FileStore, variables: Any) -> str | None:
             raise BadInput(f"environment: {name!r} cannot name a variable")
         if not isinstance(value, str) or _NOT_IN_A_VARIABLE.search(value):
             raise BadInput(f"environment: the value of {name!r} must be text without a NUL")
+    variables = {restore_bytes(name): restore_bytes(value) for name, value in variables.items()}
     parse_umask(variables)
     parse_soft_limits(variables)
     return await files.add_environment(json.dumps(variables, sort_keys=True).encode())

@@ -23,6 +23,7 @@ from refab_common.contracts.base import Done, Model
 from refab_common.contracts.requests import channels
 from refab_common.contracts.requests.channels import IDLE_SECONDS, Call, EncryptedCall, EncryptedReply, ExecCommand
 from refab_common.errors import NotFound, RefabError, Refused
+from refab_common.escaped_bytes import restore_bytes
 from refab_common.system.sockets import socket_folder
 from refab_common.system.unix_users import choose_user
 from refab_worker.channels import ports
@@ -168,7 +169,8 @@ class ChannelManager:
             raise Refused(f"job {job} was started before its worker was upgraded, so no command can be run in it")
         address = socket_folder(self._context.folder) / f"exec-{os.urandom(8).hex()}"
         replaced_words = self._staging.wrapped_words(runner.name, ticket)
-        request = ExecRequest(str(address), list(target.command), replaced_words, target.size, target.term)
+        command = list(map(restore_bytes, target.command))
+        request = ExecRequest(str(address), command, replaced_words, target.size, target.term)
         try:
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
                 listener.bind(request.address)

@@ -167,7 +167,7 @@ class Hardware:
 
     def pci_addresses(self) -> dict[str, str]:
         """The PCI address of each GPU and card that has one, by name. A device that does not answer is left out."""
-        addresses = {}
+        addresses: dict[str, str] = {}
         with suppress(DeviceError):
             addresses |= nvidia.gpu_pci_addresses(self.gpus.values())
         for name, driver in self.drivers.items():

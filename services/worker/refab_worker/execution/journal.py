@@ -13,6 +13,7 @@ from typing import Any
 
 from refab_common.contracts.events import JobUsageSampled
 from refab_common.contracts.usage import Usage
+from refab_common.escaped_bytes import show_bytes
 from refab_common.units import MIB
 
 TINY_BYTES = 16 * MIB
@@ -93,7 +94,8 @@ class Journal:
             elif kind == "cgroup":
                 self.cgroup = values[0]
             elif kind == "exited" and job:
-                _, at, outcome, exit_code, _, peak, stdout_bytes, stderr_bytes, usage, *_ = values
+                _, at, outcome, exit_code, detail, peak, stdout_bytes, stderr_bytes, usage, *_ = values
+                values[4] = detail and show_bytes(detail)  # It may quote a name that is not UTF-8.
                 update.exited.append(values)
                 update.has_output |= bool(stdout_bytes or stderr_bytes)
                 if usage and self._is_worth_a_sample(job, peak):

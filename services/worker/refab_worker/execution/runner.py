@@ -16,6 +16,7 @@ from typing import Any
 from refab_common.contracts.events import Batch
 from refab_common.contracts.resources import Allocation
 from refab_common.contracts.usage import Overuse
+from refab_common.escaped_bytes import restore_bytes
 from refab_common.system.sockets import socket_folder
 from refab_worker.devices.access import DeviceAccess, DeviceGrant
 from refab_worker.domain.notices import Exit, LauncherReported
@@ -30,7 +31,7 @@ from refab_worker.output.spool import Spool
 from refab_worker.output.usage import UsageSender
 from refab_worker.threads import in_thread
 
-PROGRAM_FIELDS = {"folder", "time_limit", "terminal", "streams", "stop_signal", "warning_signal", "profile"}
+PROGRAM_FIELDS = {"time_limit", "terminal", "stop_signal", "warning_signal", "profile"}
 """The fields of a `Program` that go to the launcher as they are."""
 
 DEFAULT_OVERUSE = Overuse().model_dump()
@@ -135,9 +136,11 @@ class AllocationRunner:
         overuse = program.overuse.model_dump() if program.overuse else DEFAULT_OVERUSE
         variables = program.variables | slurm_path_variable(program, self._context.folder)
         description = program.model_dump(include=PROGRAM_FIELDS) | {
-            "command": with_step_daemon(program.command, variables),
+            "command": list(map(restore_bytes, with_step_daemon(program.command, variables))),
+            "folder": restore_bytes(program.folder),
+            "streams": program.streams and program.streams.for_launcher(),
             "environment": str(self._context.files.path(program.environment)) if program.environment else None,
-            "variables": variables,
+            "variables": {restore_bytes(name): restore_bytes(value) for name, value in variables.items()},
             "limits": {"memory_bytes": allocation.memory_bytes, "cpus": allocation.cpus, **overuse},
             "unix_user": program.unix_user,
             "allow_root": self._context.allow_root_jobs,

@@ -19,6 +19,7 @@ from refab_common.contracts.jobs import JobSpec, Program
 from refab_common.contracts.streams import Streams, literal
 from refab_common.contracts.transfers import AwaitOutputs, DeliverOutputs, ReadCredentials, StoreInputs
 from refab_common.errors import BadInput, FileStoreFull, RefabError, Unreachable
+from refab_common.escaped_bytes import escape_bytes, restore_bytes, show_bytes
 from refab_common.job_environment.process_settings import parse_umask
 from refab_common.system.listings import Found, Unpacking
 from refab_common.system.unix_users import choose_user
@@ -105,7 +106,7 @@ class StagedAttempt:
 
     def _shares_folder(self) -> bool:
         """Whether this node sees the folder that the job was submitted from, with all the job's inputs."""
-        folder = Path(self.spec.folder)
+        folder = Path(restore_bytes(self.spec.folder))
         program = self.spec.program_file
         try:
             if program and not (folder / self.state.which.fill(program.source)).stat().st_mode & 0o111:
@@ -199,7 +200,9 @@ class StagedAttempt:
     async def _store_checkpoint(self, problems: list[str]) -> str | None:
         """Stores all of the checkpoint's files, or none of them."""
         if names := self.spec.checkpoint_files:
-            found = await self._as_user(self._directory.named_files, [(name, name) for name in names], problems)
+            found = await self._as_user(
+                self._directory.named_files, [(name, name) for name in map(restore_bytes, names)], problems
+            )
         else:
             found = await self._as_user(
                 lambda: self._directory.new_files(self.state.inputs, recursive=True, problems=problems)
@@ -216,7 +219,8 @@ class StagedAttempt:
     async def _check_shared_outputs(self, succeeded: bool, problems: list[str]) -> None:
         """A job without a sandbox writes to a shared folder, where the submit side may see its outputs only later."""
         names = [self.state.which.fill(output.source) for output in self.spec.outputs if not output.optional]
-        sizes = await self._as_user(lambda: {name: _size(Path(self.spec.folder, name)) for name in names})
+        folder = Path(restore_bytes(self.spec.folder))
+        sizes = await self._as_user(lambda: {escape_bytes(name): _size(folder / name) for name in names})
         problems += [f"it did not make {name}" for name, size in sizes.items() if size is None]
         if names and self.spec.deliver and succeeded and not problems:
             query = AwaitOutputs(**self._which, sizes={name: size or 0 for name, size in sizes.items()})
@@ -235,7 +239,7 @@ class StagedAttempt:
 
 
 def _summary(problems: list[str]) -> str | None:
-    text = "; ".join(problems[:MAX_LISTED_PROBLEMS])[:MAX_DETAIL_LENGTH]
+    text = show_bytes("; ".join(problems[:MAX_LISTED_PROBLEMS]))[:MAX_DETAIL_LENGTH]
     if len(problems) > MAX_LISTED_PROBLEMS:
         text += f" (and {len(problems) - MAX_LISTED_PROBLEMS} more)"
     return text or None

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from refab_common.contracts.files import Output, StagingSpec
 from refab_common.errors import BadInput
+from refab_common.escaped_bytes import escape_bytes
 from refab_common.system.atomic_files import write_atomically
 from refab_common.system.folders import remove_tree, walk_tree
 from refab_common.system.listings import PathPlaceholders, explaining, shorten, walk
@@ -80,7 +81,8 @@ class AttemptDirectory:
             for entry in walk_tree(self.sandbox):
                 if not entry.is_folder:
                     os.utime(entry.name, (earlier, earlier), dir_fd=entry.parent)
-                    fingerprints[entry.path] = _fingerprint(os.stat(entry.name, dir_fd=entry.parent))
+                    status = os.stat(entry.name, dir_fd=entry.parent)
+                    fingerprints[escape_bytes(entry.path)] = _fingerprint(status)
         return fingerprints
 
     def new_files(self, inputs: Fingerprints, recursive: bool, problems: list[str]) -> Found:
@@ -93,7 +95,7 @@ class AttemptDirectory:
                 if entry.error and recursive:
                     problems.append(f"cannot read {shorten(ascii(entry.path))} ({entry.error.strerror})")
                 is_wanted = stat.S_ISREG(entry.status.st_mode) and (recursive or not entry.parent_names)
-                if is_wanted and inputs.get(name := entry.path) != _fingerprint(entry.status):
+                if is_wanted and inputs.get(escape_bytes(name := entry.path)) != _fingerprint(entry.status):
                     found[name] = self.sandbox / name
         return found
 

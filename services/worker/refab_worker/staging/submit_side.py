@@ -18,7 +18,6 @@ from refab_common.bus.responder import Answer
 from refab_common.contracts.files import OfAttempt
 from refab_common.contracts.image_files import StoreImageFile
 from refab_common.contracts.jobs import JobSpec
-from refab_common.contracts.streams import Streams
 from refab_common.contracts.transfers import (
     AwaitOutputs,
     Credentials,
@@ -29,6 +28,7 @@ from refab_common.contracts.transfers import (
     StoreInputs,
 )
 from refab_common.errors import BadInput, Refused
+from refab_common.escaped_bytes import escape_bytes, restore_bytes
 from refab_common.limits import LARGEST_IMAGE, check_size
 from refab_common.system.listings import PathPlaceholders, Unpacking, explaining, find_inputs
 from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choose_user, expand_home, opener
@@ -90,7 +90,7 @@ class SubmitSide:
 
     async def _deliver(self, query: DeliverOutputs) -> None:
         spec, user = await self._look_up(query)
-        with await in_thread(Unpacking, Path(spec.folder), durable=True, user=user, umask=query.umask) as unpacking:
+        with await in_thread(Unpacking, _folder(spec), durable=True, user=user, umask=query.umask) as unpacking:
             await self._deliver_streams(query, spec, user)
             await self.transfer.unpack(query.outputs, unpacking)
             await self._look_up(query)  # Checks again, since a later attempt may have delivered meanwhile.
@@ -98,8 +98,8 @@ class SubmitSide:
 
     async def _deliver_streams(self, query: DeliverOutputs, spec: JobSpec, user: UnixUser | None) -> None:
         # The job read a copy of its stdin, so here an output may overwrite that file.
-        streams = spec.model_dump(include=set(Streams.model_fields)) | {"stdin": None}
-        files = UserFiles(streams, spec.folder, query.job, query.attempt, query.node, query.umask)
+        streams = spec.for_launcher() | {"stdin": None}
+        files = UserFiles(streams, str(_folder(spec)), query.job, query.attempt, query.node, query.umask)
         for entry in await self.transfer.entries(query.streams):
             if entry.digest and entry.path in ("stdout", "stderr"):
                 async with self.transfer.borrow(entry.digest, entry.size) as path:
@@ -110,7 +110,8 @@ class SubmitSide:
         spec, user = await self._look_up(query)
         deadline = time.monotonic() + self.folder_timeout
         for name in (_placeholders(query).fill(output.source) for output in spec.outputs if not output.optional):
-            while not await in_thread_as(user, _has_arrived, Path(spec.folder, name), query.sizes.get(name, 0)):
+            size = query.sizes.get(escape_bytes(name), 0)
+            while not await in_thread_as(user, _has_arrived, _folder(spec) / name, size):
                 if time.monotonic() > deadline:
                     raise BadInput(f"its output {name} is not complete in {spec.folder} on the submit side")
                 await asyncio.sleep(0.1)
@@ -119,9 +120,14 @@ class SubmitSide:
         spec, user = await self._look_up(query)
 
         def read() -> dict[str, bytes]:
-            return {name: _read_small(Path(spec.folder, expand_home(path))) for name, path in spec.credentials.items()}
+            paths = {name: expand_home(restore_bytes(path)) for name, path in spec.credentials.items()}
+            return {name: _read_small(_folder(spec) / path) for name, path in paths.items()}
 
         return Credentials(contents=await in_thread_as(user, read))
+
+
+def _folder(spec: JobSpec) -> Path:
+    return Path(restore_bytes(spec.folder))
 
 
 def _placeholders(query: OfAttempt) -> PathPlaceholders:
@@ -133,7 +139,7 @@ def _image_and_manifest(query: StoreImageFile) -> Iterator[tuple[str, Path]]:
 
     This is a generator so that it runs where it is consumed, with the user's rights.
     """
-    file = Path(query.folder, expand_home(query.path))
+    file = Path(restore_bytes(query.folder), expand_home(restore_bytes(query.path)))
     if not file.is_file():
         raise BadInput(f"{file} {'is not a file' if file.exists() else 'does not exist on the submit side'}")
     check_size(file, file.stat().st_size, LARGEST_IMAGE)

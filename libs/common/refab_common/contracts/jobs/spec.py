@@ -26,6 +26,7 @@ from refab_common.contracts.streams import (
 )
 from refab_common.contracts.usage import Overuse, unusual_overuse
 from refab_common.errors import BadInput
+from refab_common.escaped_bytes import has_escaped_bytes
 from refab_common.indexes import Indexes
 from refab_common.job_options.declaration import not_an_option, option
 from refab_common.job_options.value_types import (
@@ -183,6 +184,14 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
     def awaits_image(self) -> bool:
         """Whether its image file has yet to be read."""
         return self.image_path is not None and self.image is None
+
+    @property
+    def passes_escaped_bytes(self) -> bool:
+        """Whether the worker has to restore bytes that are not UTF-8 in anything that it passes to the system."""
+        if self.is_staged:
+            return has_escaped_bytes(self.model_dump_json(exclude={"name"}))
+        texts = (*self.command, *self.variables, *self.variables.values(), self.folder)
+        return has_escaped_bytes("".join((*texts, self.stdin or "", self.stdout or "", self.stderr or "")))
 
     @property
     def warning_signal(self) -> WarningSignal | None:

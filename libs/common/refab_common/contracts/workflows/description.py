@@ -30,7 +30,7 @@ class Task(UserModel):
     """One job of a node: its spec, and the things that are submitted beside a spec."""
 
     spec: JobSpec
-    env: Annotated[dict[str, str], Sensitive.VARIABLES] = Field(default_factory=dict)
+    env: Annotated[dict[Text, Text], Sensitive.VARIABLES] = Field(default_factory=dict)
     export: Literal["all", "none"] = "all"
     """Whether the job inherits the environment of the workflow's submitter."""
     image: Annotated[Text | None, Sensitive.WORDS] = None
