@@ -15,7 +15,7 @@ def parameters(command):
 
 def test_the_help_lists_every_command_once_under_its_section():
     output = CliRunner().invoke(app, ["--help"]).output
-    listed = re.findall(r"(?m)^  ([a-z-]+)  ", output)
+    listed = re.findall(r"(?m)^  ([a-z][a-z-]*)  ", output)
     assert sorted(listed) == sorted(typer.main.get_command(app).commands)
     assert re.findall(r"(?m)^(Commands.*):$", output) == list(SECTIONS)
 
