@@ -12,6 +12,7 @@ from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.image_builds import AddImageSource
 from refab_common.contracts.jobs import Job, JobSpec, Outcome
 from refab_common.contracts.jobs.changes import SpecChanges
+from refab_common.contracts.jobs.worker_features import WORKER_FEATURES
 from refab_common.contracts.matching import Taint
 from refab_common.contracts.policy import Namespace, Policy
 from refab_common.contracts.requests.accelerator import AddImage, ChangeRegions
@@ -20,7 +21,6 @@ from refab_common.contracts.requests.scheduler import ChangeJob, Explanation, Se
 from refab_common.contracts.requests.updates import Updated, UpdateJobs
 from refab_common.contracts.reservations import AddReservation, AdvanceReservation, RemoveReservation, ReservationSpec
 from refab_common.contracts.resources import Device, Gpu, Image, Node, Region
-from refab_common.contracts.worker_features import WORKER_FEATURES
 from refab_common.units import parse_size
 from refab_inventory.domain.core import InventoryCore, InventorySettings
 from refab_inventory.domain.views import list_nodes

@@ -40,7 +40,7 @@ from refab_gateway.images.stored import add_stored_image
 from refab_gateway.job_file_cleanup import sweep_job_files
 from refab_gateway.routes.workflows import prepare_task
 from refab_gateway.settings import GatewaySettings
-from refab_gateway.slurm.settings import SlurmSettings
+from refab_gateway.slurm_settings import SlurmSettings
 from refab_gateway.storage.database import GatewayDatabase
 from refab_gateway.storage.event_index import EventIndex
 

@@ -18,7 +18,7 @@ from refab_gateway.auth.accounts import Accounts
 from refab_gateway.auth.hosts import Hosts
 from refab_gateway.filestore.file_ownership import FileOwnership
 from refab_gateway.filestore.store import FileStore
-from refab_gateway.slurm.settings import SlurmSettings
+from refab_gateway.slurm_settings import SlurmSettings
 from refab_gateway.storage.event_index import EventIndex
 
 IMAGE_CHECKS_AT_ONCE = 4

@@ -4,7 +4,7 @@ import pytest
 
 from refab_common.errors import BadInput
 from refab_common.settings import from_environment
-from refab_gateway.slurm.settings import SlurmSettings
+from refab_gateway.slurm_settings import SlurmSettings
 
 
 @pytest.mark.parametrize(

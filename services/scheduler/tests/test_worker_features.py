@@ -2,8 +2,8 @@
 
 import pytest
 
+from refab_common.contracts.jobs.worker_features import WORKER_FEATURES, WorkerFeature, check_feature
 from refab_common.contracts.resources import Node
-from refab_common.contracts.worker_features import WORKER_FEATURES, WorkerFeature, check_feature
 from refab_common.errors import Refused
 
 

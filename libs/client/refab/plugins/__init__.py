@@ -21,13 +21,13 @@ from refab.plugins.values import (
 from refab_common.contracts.base import Duration, Reason
 from refab_common.contracts.files import CONDA, SUBMIT_SIDE
 from refab_common.contracts.jobs import JobSpec, Shape
+from refab_common.contracts.jobs.worker_features import WORKER_FEATURES
 from refab_common.contracts.matching import CORDONED, DRAINING, Taint, Toleration, tolerated_for
 from refab_common.contracts.reservations import AdvanceReservation
 from refab_common.contracts.resources import Allocation, Node
-from refab_common.contracts.worker_features import WORKER_FEATURES
 from refab_common.instances import shortfall
 from refab_common.tree import LOCAL_JOBS, WHOLE, NodeInfo, RegionKey, millis, regions_of
-from refab_common.units import format_duration, format_size, format_time, plural
+from refab_common.units import format_duration, format_size, format_time, plural, size_argument
 
 __all__ = [
     "API_VERSION",
@@ -78,5 +78,6 @@ __all__ = [
     "plural",
     "regions_of",
     "shortfall",
+    "size_argument",
     "tolerated_for",
 ]

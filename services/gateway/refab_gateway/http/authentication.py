@@ -7,9 +7,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from refab_common.contracts.requests.job_tokens import JOB_TOKEN_PREFIX
 from refab_common.errors import RefabError, Refused
 from refab_gateway.auth.callers import CALLER, Caller
-from refab_gateway.auth.job_tokens import JobTokenChecker
 from refab_gateway.backend import Backend
 from refab_gateway.http.io import error_reply
+from refab_gateway.http.job_tokens import JobTokenChecker
 
 
 class _AccessWithdrawn(Exception):

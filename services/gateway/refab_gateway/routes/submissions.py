@@ -22,8 +22,8 @@ from refab_gateway.queries import job_changes
 from refab_gateway.queries.attempts import MOST_ATTEMPTS, with_attempts
 from refab_gateway.queries.job_ids import with_normal_job_ids
 from refab_gateway.queries.jobs import with_usage
+from refab_gateway.queries.slurm_names import resolve_slurm_names
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, RequestedNamespace
-from refab_gateway.slurm.names import resolve_slurm_names
 
 group = RouteGroup("Jobs")
 

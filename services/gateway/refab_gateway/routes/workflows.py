@@ -35,9 +35,9 @@ from refab_gateway.http.routing import RouteGroup
 from refab_gateway.images.choice import check_image_path, with_image
 from refab_gateway.queries.job_updates import rescue_workflow
 from refab_gateway.queries.jobs import get_job
+from refab_gateway.queries.slurm_names import resolve_slurm_names
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, Environment, FromQuery, RequestedNamespace
 from refab_gateway.routes.updates import ChangesInput
-from refab_gateway.slurm.names import resolve_slurm_names
 
 group = RouteGroup("Workflows")
 

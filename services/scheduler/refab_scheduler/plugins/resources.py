@@ -23,8 +23,8 @@ from refab.plugins import (
     format_size,
     millis,
     plural,
+    size_argument,
 )
-from refab_common.units import size_argument
 from refab_scheduler.plugins.caching import cached_until_nodes_change
 
 MIB = 1 << 20

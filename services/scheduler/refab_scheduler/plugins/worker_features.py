@@ -13,7 +13,7 @@ class WorkerFeatures(Plugin):
     def filter(self, cycle: Cycle, among: Mask) -> Mask | None:
         if not (needed := set(cycle.shape.worker_features)):
             return None
-        return self.cluster.each(among, lambda host: needed.issubset(host.node.features)) > 0
+        return self.cluster.each(among, lambda host: needed.issubset(host.node.features)).astype(bool)
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
         node = self.cluster.hosts[among.argmax()].node

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from refab_common.contracts.cluster import DeviceConfig, NodeConfig
+from refab_common.contracts.jobs.worker_features import WORKER_FEATURES
 from refab_common.contracts.resources import Device, Image, Node, Region
-from refab_common.contracts.worker_features import WORKER_FEATURES
 from refab_common.system.processes import LOCAL_CLUSTER_MARK
 from refab_common.tree import RegionKey, regions_of
 from refab_devices import nvidia

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, Model
 from refab_common.contracts.jobs.requirements import Constraints, Resources
 from refab_common.contracts.jobs.spec import JobSpec
+from refab_common.contracts.jobs.worker_features import features_needed_by
 from refab_common.contracts.sensitive import Sensitive
-from refab_common.contracts.worker_features import features_needed_by
 
 
 class Shape(Constraints, Resources):

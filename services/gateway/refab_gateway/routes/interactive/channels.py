@@ -12,6 +12,7 @@ from nacl.exceptions import CryptoError
 from pydantic import Field
 
 from refab_common.contracts.base import Done, Model, Text
+from refab_common.contracts.jobs.worker_features import check_feature
 from refab_common.contracts.requests import channels
 from refab_common.contracts.requests.channels import (
     ChannelOutput,
@@ -22,7 +23,6 @@ from refab_common.contracts.requests.channels import (
     Written,
 )
 from refab_common.contracts.requests.inventory import GetNode
-from refab_common.contracts.worker_features import check_feature
 from refab_common.errors import BadInput, Forbidden, NotFound, Refused, Unreachable
 from refab_common.names import checked_name
 from refab_gateway.auth.callers import Caller

@@ -7,8 +7,8 @@ from typing import Any
 from refab.plugins import Host, Preference
 from refab_common.contracts import events
 from refab_common.contracts.jobs import MAX_COMMAND_BYTES, Shape
+from refab_common.contracts.jobs.worker_features import WORKER_FEATURES, check_feature
 from refab_common.contracts.resources import Allocation, Node
-from refab_common.contracts.worker_features import WORKER_FEATURES, check_feature
 from refab_common.core import Core, Records
 from refab_common.errors import Refused
 from refab_scheduler.domain.allocations.early import EarlyAssignment, allows_fast_start

@@ -5,18 +5,16 @@ its *features*, and a job that needs one waits for a node that has it. A feature
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+from refab_common.contracts.jobs.spec import JobSpec
 from refab_common.errors import Refused
-
-if TYPE_CHECKING:
-    from refab_common.contracts.jobs.spec import JobSpec
 
 
 class WorkerFeature(NamedTuple):
     ability: str
     """Completes the sentence "The worker cannot ..."."""
-    is_needed_by: Callable[["JobSpec"], object] | None = None
+    is_needed_by: Callable[[JobSpec], object] | None = None
     """Says whether a job must wait for this feature. It is None if only commands to running jobs need it."""
 
 
@@ -30,7 +28,7 @@ WORKER_FEATURES: dict[str, WorkerFeature] = {
 """All that a worker of this release reports."""
 
 
-def features_needed_by(spec: "JobSpec") -> tuple[str, ...]:
+def features_needed_by(spec: JobSpec) -> tuple[str, ...]:
     return tuple(name for name, one in WORKER_FEATURES.items() if one.is_needed_by and one.is_needed_by(spec))
 
 
