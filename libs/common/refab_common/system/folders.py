@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from refab_common.system.atomic_files import AnyPath
+from refab_common.system.unix_users import UnixUser, acting_as
 
 _OPEN_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -105,6 +106,20 @@ def remove_tree(top: AnyPath) -> None:
             with suppress(OSError):
                 (os.rmdir if entry.is_folder else os.unlink)(entry.name, dir_fd=entry.parent)
         os.rmdir(top)
+
+
+def remove_as_owner(path: AnyPath) -> None:
+    """Removes a file or a folder. Root deletes a folder's content with its owner's rights, since they control it."""
+    with suppress(OSError):
+        status = os.lstat(path)
+        if not stat.S_ISDIR(status.st_mode):
+            os.unlink(path)
+            return
+        is_another_users = status.st_uid and not os.getuid()
+        owner = UnixUser(str(status.st_uid), status.st_uid, status.st_gid, (), "/") if is_another_users else None
+        with acting_as(owner):
+            remove_tree(path)
+        os.rmdir(path)  # Its owner may be unable to write to the folder above it.
 
 
 def apply_umask(new: int | str, parent: AnyPath, full_mode: int, umask: int | None) -> None:

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from refab_common.contracts.base import Model
 from refab_common.errors import BadInput
+from refab_common.system.folders import remove_as_owner
 from refab_common.system.sockets import socket_folder
-from refab_worker.staging.attempt_directory import AttemptDirectory
 
 
 class TemporaryFolderSettings(Model):
@@ -43,7 +43,7 @@ class TemporaryFolders:
 
 def remove_all(folders: Iterable[Path]) -> None:
     for folder in folders:
-        AttemptDirectory(folder).remove()  # This acts as the folder's owner, and follows no link.
+        remove_as_owner(folder)
 
 
 def _short_hash(text: str) -> str:

@@ -16,7 +16,7 @@ from refab_common.contracts.files import Output, StagingSpec
 from refab_common.errors import BadInput
 from refab_common.escaped_bytes import escape_bytes
 from refab_common.system.atomic_files import write_atomically
-from refab_common.system.folders import remove_tree, walk_tree
+from refab_common.system.folders import remove_as_owner, walk_tree
 from refab_common.system.listings import PathPlaceholders, explaining, shorten, walk
 from refab_common.system.unix_users import UnixUser, acting_as, opener
 
@@ -53,16 +53,7 @@ class AttemptDirectory:
 
     def remove(self) -> None:
         """Acts as the directory's owner, and so needs no state file to know the job's user."""
-        with suppress(OSError):
-            status = self.folder.lstat()
-            is_another_users = status.st_uid and not os.getuid()
-            owner = UnixUser(str(status.st_uid), status.st_uid, status.st_gid, (), "/") if is_another_users else None
-            if not stat.S_ISDIR(status.st_mode):
-                self.folder.unlink()
-                return
-            with acting_as(owner):
-                remove_tree(self.folder)
-            self.folder.rmdir()  # Its owner may be unable to write to the folder above it.
+        remove_as_owner(self.folder)
 
     def write_credentials(self, contents: Mapping[str, bytes]) -> None:
         """Replaces each changed file atomically, since the job may be reading it."""
