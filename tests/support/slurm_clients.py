@@ -67,8 +67,11 @@ class SlurmClient:
             return process.wait(TIMEOUT_SECONDS)
 
     def report_of(self, program, *arguments):
-        """Runs one of the Python programs, which must succeed, and returns what it wrote to report.json."""
+        """Runs one of the Python programs, which must succeed, and returns its report."""
         assert self.run("python", PROGRAMS / program, *arguments) == 0
+        return self.report()
+
+    def report(self):
         return json.loads((self.folder / "report.json").read_text())
 
     def output(self):

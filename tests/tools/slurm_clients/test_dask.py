@@ -1,7 +1,5 @@
 """dask-jobqueue, which starts Dask's workers as Slurm jobs, or a whole Dask cluster as the tasks of one job."""
 
-import json
-
 from refab_common.units import MIB
 from support.slurm_clients import PROGRAMS, TIMEOUT_SECONDS
 from support.waiting import wait_until
@@ -18,7 +16,7 @@ def test_workers_compute_and_a_failed_one_is_reported_and_the_other_ends_with_th
         assert process.wait(TIMEOUT_SECONDS) == 0
 
     jobs = tool.ended_jobs()
-    assert json.loads((tool.folder / "report.json").read_text()) == {
+    assert tool.report() == {
         "sum": SUM_OF_SQUARES,
         "jobs": sorted(job.id for job in jobs),
         "error": "ZeroDivisionError",
@@ -30,10 +28,16 @@ def test_workers_compute_and_a_failed_one_is_reported_and_the_other_ends_with_th
         assert "Start worker at" in (tool.folder / f"logs/dask-worker-{job.id}.err").read_text()
 
 
+def test_closing_the_cluster_cancels_the_jobs_that_still_wait(tool):
+    assert tool.run("python", PROGRAM, "held_jobs") == 0
+
+    assert [job.state for job in tool.ended_jobs()] == ["cancelled", "cancelled"]
+
+
 def test_the_runner_forms_a_cluster_from_the_tasks_of_a_job_of_an_array(tool):
     options = ["--array=7", "--ntasks=4", "--mem=2G", "--output=tool.log"]
 
     assert tool.run("sbatch", "--wait", *options, f"--wrap=srun python {PROGRAM} runner") == 0
 
-    assert json.loads((tool.folder / "report.json").read_text()) == {"sum": SUM_OF_SQUARES, "ranks": ["2", "3"]}
+    assert tool.report() == {"sum": SUM_OF_SQUARES, "ranks": ["2", "3"]}
     assert [job.state for job in tool.ended_jobs()] == ["succeeded"]

@@ -1,6 +1,8 @@
 """submitit, which runs Python functions as Slurm jobs."""
 
 from refab_common.units import GIB
+from support.slurm_clients import PROGRAMS, TIMEOUT_SECONDS
+from support.waiting import wait_until
 
 TOOL = "submitit"
 PROGRAM = "with_submitit.py"
@@ -43,8 +45,23 @@ def test_a_job_saves_a_checkpoint_before_its_time_limit_and_requeues_itself(tool
     assert [(job.state, job.attempt_count) for job in tool.ended_jobs()] == [("succeeded", 2)]
 
 
+def test_an_evicted_job_resumes_from_its_checkpoint_on_another_node(tool):
+    with tool.started("python", PROGRAMS / PROGRAM, "training") as process:
+        wait_until((tool.folder / "started").exists, "the job to start")
+        node = tool.jobs()[0].attempts[0].node
+        tool.cluster.refab("nodes", "drain", node)
+        try:
+            assert process.wait(TIMEOUT_SECONDS) == 0
+        finally:
+            tool.cluster.refab("nodes", "uncordon", node)
+
+    assert_resumed_from_checkpoint(tool.report())
+    (job,) = tool.ended_jobs()
+    assert sorted(attempt.node for attempt in job.attempts) == ["n1", "n2"]
+
+
 def test_a_signalled_job_of_an_array_requeues_only_itself(tool):
-    report = tool.report_of(PROGRAM, "preemption")
+    report = tool.report_of(PROGRAM, "signal_in_array")
 
     assert_resumed_from_checkpoint(report)
     assert [(job.state, job.attempt_count) for job in tool.ended_jobs()] == [("succeeded", 2), ("succeeded", 1)]

@@ -1,9 +1,12 @@
 """Toil, which runs each job of a workflow as a Slurm job."""
 
+import signal
+
 import pytest
 
 from refab_common.units import MIB
-from support.slurm_clients import PROGRAMS
+from support.slurm_clients import PROGRAMS, TIMEOUT_SECONDS
+from support.waiting import wait_until
 
 TOOL = "toil"
 PROGRAM = "with_toil.py"
@@ -34,3 +37,12 @@ def test_a_failed_job_fails_the_workflow(tool):
     assert "Job failed with exit value 1" in tool.output()
     assert "ZeroDivisionError" in tool.output()
     assert [job.exit_code for job in tool.ended_jobs() if job.state == "failed"] == [1]
+
+
+def test_an_interrupt_cancels_the_running_job(tool):
+    with tool.started("python", PROGRAMS / PROGRAM, *OPTIONS, "--sleep", tool.folder / "started") as process:
+        wait_until((tool.folder / "started").exists, "the job to start", TIMEOUT_SECONDS)
+        process.send_signal(signal.SIGINT)
+        process.wait(TIMEOUT_SECONDS)
+
+    assert [job.state for job in tool.ended_jobs()] == ["cancelled"]

@@ -24,8 +24,8 @@ def variable_of_workers(client, name):
     return sorted(client.run(os.getenv, name).values())
 
 
-def cluster():
-    workers = SLURMCluster(
+def make_cluster(**options):
+    return SLURMCluster(
         cores=1,
         memory="1GB",
         walltime="00:10:00",
@@ -33,8 +33,12 @@ def cluster():
         log_directory="logs",
         scheduler_options=LOOPBACK | {"allowed_failures": 0},
         worker_extra_args=["--host", "127.0.0.1", "--dashboard-address", "127.0.0.1:0"],
+        **options,
     )
-    with workers, Client(workers) as client:
+
+
+def cluster():
+    with make_cluster() as workers, Client(workers) as client:
         workers.scale(jobs=2)
         client.wait_for_workers(2)
         report = {"sum": sum_of_squares(client), "jobs": variable_of_workers(client, "REFAB_JOB_ID")}
@@ -47,6 +51,10 @@ def cluster():
         while not Path("may-close").exists():
             time.sleep(0.05)
         write_report(report)
+
+
+def held_jobs():
+    make_cluster(n_workers=2, job_extra_directives=["--hold"]).close()
 
 
 def runner():

@@ -72,7 +72,7 @@ class Training(submitit.helpers.Checkpointable):
         return self.runs
 
 
-def preemption():
+def signal_in_array():
     executor = make_executor()
     with executor.batch():
         jobs = [executor.submit(Training(), "started"), executor.submit(wait_for_file, "resumed")]
@@ -83,8 +83,13 @@ def preemption():
     return report
 
 
+def training():
+    job = make_executor().submit(Training(), "started")
+    return outcome(job) | {"log": job.stdout()}
+
+
 def time_limit():
-    # Slurm's shortest time limit is a minute, so this asks for the signal 15 seconds after the start.
+    # The shortest time limit is a minute. The signal comes 15 seconds after the start, when Python is surely ready.
     job = make_executor(timeout_min=1, slurm_signal_delay_s=45).submit(Training(), "started")
     return outcome(job) | {"log": job.stdout()}
 

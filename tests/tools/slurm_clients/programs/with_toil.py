@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 
 from toil.common import Toil
@@ -12,6 +13,11 @@ RESOURCES = {"cores": 1, "memory": "700Mi", "disk": "1Mi"}
 
 def divide_sixty(divisor):
     return 60 // divisor, os.environ["REFAB_JOB_ID"]
+
+
+def sleep_until_cancelled(marker):
+    marker.touch()
+    time.sleep(200)
 
 
 def add_up(results):
@@ -26,7 +32,12 @@ def fan_out(job, divisors):
 if __name__ == "__main__":
     parser = Job.Runner.getDefaultArgumentParser()
     parser.add_argument("--divisors", type=int, nargs="+")
+    parser.add_argument("--sleep", type=Path, help="only create this file and sleep")
     options = parser.parse_args()
+    if options.sleep:
+        first_job = Job.wrapFn(sleep_until_cancelled, options.sleep, **RESOURCES)
+    else:
+        first_job = Job.wrapJobFn(fan_out, options.divisors, **RESOURCES)
     with Toil(options) as toil:
-        report = toil.start(Job.wrapJobFn(fan_out, options.divisors, **RESOURCES))
+        report = toil.start(first_job)
     Path("report.json").write_text(json.dumps(report))
