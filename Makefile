@@ -8,7 +8,7 @@ HDL_PACKAGES := iverilog verilator g++ yosys nextpnr-ice40 fpga-icestorm fpga-ic
 # Tests start hundreds of Python processes, and without cached bytecode each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help setup demo demo-hdl hdl-tools test-fast test test-heavy test-hdl test-hardware-tools test-deploy test-api test-tools test-slurm test-htcondor test-mpi chaos deploy backup restore fuzz bench check fmt docs interfaces fixtures lock
+.PHONY: help setup demo demo-hdl hdl-tools test-fast test test-heavy test-hdl test-hardware-tools test-deploy test-api test-tools test-slurm-clients test-slurm test-htcondor test-mpi chaos deploy backup restore fuzz bench check fmt docs interfaces fixtures lock
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST)
@@ -50,9 +50,12 @@ test-deploy: setup ## Rehearse the Compose files, the image and the doctor witho
 test-api: setup ## Send the HTTP API generated requests; SEED=N and EXAMPLES=N give others and more
 	$(BIN)/pytest --timeout 3000 --capture no tests/api $(ARGS)
 
-test-tools: setup ## Test with MinIO, Apptainer, micromamba, Snakemake and Jupyter, which are slow to fetch
+test-tools: setup ## Test with MinIO, Apptainer, micromamba, Jupyter and tools for Slurm, which are slow to fetch
 	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt s3fs
 	$(BIN)/pytest --timeout 900 tests/tools $(ARGS)
+
+test-slurm-clients: setup ## Run only the part of test-tools with submitit, Hydra, Dask, Parsl, Snakemake and Toil
+	$(BIN)/pytest --timeout 900 tests/tools/slurm_clients $(ARGS)
 
 test-slurm: setup ## Test pools on a real Slurm from Debian; needs root
 	$(BIN)/python tests/sites/isolated.py slurm $(ARGS)

@@ -11,6 +11,8 @@ def test_a_block_on_two_nodes_runs_apps_and_is_cancelled_at_the_end(tool):
     number = jobs[0].id.partition(".")[0]
     assert report == {"workers": [["n1", number], ["n2", number]], "sum": 2470, "exit_code": 3}
     assert {job.state for job in jobs} == {"cancelled"}
+    # Parsl passes --exclusive by default.
+    assert all(job.spec.exclusive for job in jobs)
 
 
 def test_a_failed_block_fails_the_apps_with_the_jobs_error_output(tool):

@@ -9,7 +9,7 @@ from support.waiting import wait_until
 TOOL = "snakemake"
 SNAKEMAKE = [
     *("snakemake", "--snakefile", PROGRAMS / "Snakefile", "--executor=slurm", "--jobs=4"),
-    *("--default-resources", "mem_mb=1000", "slurm_account=default"),
+    *("--default-resources", "mem_mb=1000", "--slurm-no-account"),
     *("--slurm-init-seconds-before-status-checks=1", "--seconds-between-status-checks=1"),
 ]
 

@@ -39,5 +39,8 @@ if __name__ == "__main__":
     else:
         first_job = Job.wrapJobFn(fan_out, options.divisors, **RESOURCES)
     with Toil(options) as toil:
+        # Toil's log server would listen on all addresses. Only an empty level for real-time logging turns it off.
+        toil.options.realTimeLogging = True
+        toil.options.logLevel = ""
         report = toil.start(first_job)
     Path("report.json").write_text(json.dumps(report))
