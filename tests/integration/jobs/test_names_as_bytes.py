@@ -85,6 +85,13 @@ def test_htcondors_files_keep_their_bytes(shell, folder, file):
     assert (folder / f"{NAME}.in.out").read_bytes() == b"data\n\xe9\n"
 
 
+def test_a_workflow_is_named_after_its_file(local, shell, folder):
+    (folder / f"{NAME}.yaml").write_text("nodes: {a: {command: [touch, made]}}")
+    id = shell(f'{REFAB} submit --wait "$N.yaml"').decode().strip()
+    assert restore_bytes(local.client.workflow(id).name) == f"{NAME}.yaml"
+    assert (folder / "made").exists()
+
+
 def test_inputs_and_outputs_keep_their_names(local, folder):
     (folder / "in").mkdir()
     (folder / "in" / NAME).write_text("data")

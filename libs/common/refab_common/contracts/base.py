@@ -34,7 +34,12 @@ def _epoch_seconds(value: object) -> object:
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
 
 
-def _checked_text(value: str) -> str:
+def _checked_text(value: object) -> object:
+    """It runs before pydantic's own checks, because those of a length or a pattern refuse unescaped bytes."""
+    if isinstance(value, bytes | bytearray):
+        value = value.decode(errors="surrogateescape")
+    if not isinstance(value, str):
+        return value
     if re.search("[\0\ud800-\udc7f\udd00-\udfff]", value):
         raise BadInput(f"{value!r} holds a NUL or is not valid Unicode")
     return escape_bytes(value)
@@ -74,7 +79,7 @@ Size = Annotated[int, BeforeValidator(parse_size), Field(gt=0, le=2**60)]
 A bare number means MiB, so do not use it for a field that is stored or sent.
 """
 
-Text = Annotated[str, AfterValidator(_checked_text)]
+Text = Annotated[str, BeforeValidator(_checked_text)]
 """A name, a path or an argument. Bytes that are not UTF-8 are escaped in it, as `escaped_bytes` describes."""
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 """The SHA-256 of a file in the gateway's file store."""
