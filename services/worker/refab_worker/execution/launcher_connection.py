@@ -63,7 +63,11 @@ class LauncherConnection(asyncio.Protocol):
         self.paused = False
         """While this is set, orders are held back until `order_first` is called."""
         self.can_exec = process is not None
-        """Whether the launcher knows the order `exec`. One that an earlier worker started says so with a sign."""
+        """Whether the launcher knows `exec` and the other orders that the first release lacked.
+
+        One that an earlier worker started says so with a sign.
+        """
+        self._awaiting_sign: list[tuple[object, ...]] = []
         self._on_lost = on_lost
         self._transport: asyncio.WriteTransport | None = None
         self._unsent = b""
@@ -71,6 +75,13 @@ class LauncherConnection(asyncio.Protocol):
 
     def order(self, *order: object) -> None:
         self.order_all([order])
+
+    def order_if_known(self, *order: object) -> None:
+        """Sends an order that a launcher of the first release would die of, and so never sends it to such a one."""
+        if self.can_exec:
+            self.order(*order)
+        else:
+            self._awaiting_sign.append(order)
 
     def order_all(self, orders: Iterable[tuple[object, ...]]) -> None:
         """Sends the orders in one write, since each write wakes the launcher."""
@@ -98,7 +109,10 @@ class LauncherConnection(asyncio.Protocol):
             transport.close()
 
     def data_received(self, data: bytes) -> None:
-        self.can_exec |= signs.CAN_EXEC in data
+        if signs.CAN_EXEC in data:
+            self.can_exec = True
+            self.order_all(self._awaiting_sign)
+            self._awaiting_sign = []
         if self.on_signs:
             self.on_signs(data)
 

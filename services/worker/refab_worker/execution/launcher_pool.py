@@ -159,7 +159,7 @@ class LauncherPool:
 
     def send_signal(self, effect: effects.SendSignal) -> None:
         if (runner := self._runners.get(effect.runner)) and not runner.ended:
-            runner.connection.order("signal", effect.ticket, effect.signal, effect.to)
+            runner.connection.order_if_known("signal", effect.ticket, effect.signal, effect.to)
 
     def resume(self, effect: effects.Resume) -> None:
         if (runner := self._runners.get(effect.runner)) and not runner.ended:
@@ -167,7 +167,7 @@ class LauncherPool:
 
     def change_time_limit(self, effect: effects.ChangeTimeLimit) -> None:
         if (runner := self._runners.get(effect.runner)) and not runner.ended:
-            runner.connection.order("time_limit", effect.ticket, effect.time_limit)
+            runner.connection.order_if_known("time_limit", effect.ticket, effect.time_limit)
 
     def stop_runner(self, effect: effects.StopRunner) -> None:
         if not (runner := self._runners.get(effect.runner)):
