@@ -117,6 +117,21 @@ def test_it_stages_a_sandbox_and_delivers_through_todays_submit_side(cluster, tm
     assert (job.state, job.attempts[0].node, (tmp_path / "made").read_text()) == ("succeeded", "old", "TEXT\n")
 
 
+def test_it_runs_staged_jobs_that_have_start_conditions(cluster, tmp_path):
+    parent = run(cluster, "true", array="1-2").id
+    conditions = {"after": f"each:{parent}", "begin": "now", "start_by": "+1h", "singleton": True, "exclusive": True}
+    assert run(cluster, "true", array="1-2", sandbox=True, folder=tmp_path, **conditions).counts["succeeded"] == 2
+
+
+def test_the_released_client_reads_jobs_that_have_newer_options(cluster, tmp_path):
+    parent = cluster.client.submit("true", array="1-2", begin="+1h", signal="USR1", exclusive=True).id
+    child = cluster.client.submit("true", array="1-2", after=f"each:{parent}").id
+    variables = os.environ | released.unpack(tmp_path) | {"REFAB_HOME": str(cluster.home)}
+    for words in (["jobs"], ["show", child], ["why", f"{child}.1"], ["cancel", child], ["cancel", parent]):
+        subprocess.run([sys.executable, "-P", "-m", "refab_cli", *words], env=variables, check=True)
+    assert cluster.client.job(child).spec.after == (f"each:{parent}",)
+
+
 def test_it_is_not_given_an_argument_that_is_not_utf8_and_does_not_misname_such_an_input(cluster, tmp_path):
     name = os.fsdecode(b"caf\xe9")
     id = cluster.client.submit(["echo", name], folder="/").id

@@ -58,6 +58,7 @@ class BaseTransport:
         self._tls = client_context(authority) if self._address.scheme == "https" else None
         self._prefix = f"{self._address.path.rstrip('/')}/api/v1"
         self._headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
+        self._headers["User-Agent"] = "refab"  # Without one, the gateway answers as it does to the first release.
         self._proxy = None if _is_loopback(self._host) else _proxy_for(self._address)
         self._is_known_to_run = is_running
 

@@ -30,6 +30,7 @@ from refab_gateway.backend import Backend
 from refab_gateway.events.export import EventQuery, send_events
 from refab_gateway.events.wait_breakdown import break_down_wait, with_conditions_as_held
 from refab_gateway.http.disconnects import ending_on_disconnect
+from refab_gateway.http.first_release import readable_by_client
 from refab_gateway.http.inputs import QueryTime, RouteInput, fields_of
 from refab_gateway.http.io import BYTES, JSON_LINES, StreamedResponse, read_json_object
 from refab_gateway.http.routing import RouteGroup
@@ -68,7 +69,9 @@ class ListJobsInput(MaxAttemptsInput):
 
 
 @group.get("/jobs", role="viewer", response_model=JobPage)
-async def list_jobs(query: FromQuery[ListJobsInput], backend: CurrentBackend, caller: CurrentCaller) -> Response:
+async def list_jobs(
+    query: FromQuery[ListJobsInput], backend: CurrentBackend, caller: CurrentCaller, request: Request
+) -> Response:
     """List jobs, the oldest first.
 
     Pass the reply's `next` as `after` until it is null. With `compact`, only the first job of each array on a page has
@@ -79,7 +82,7 @@ async def list_jobs(query: FromQuery[ListJobsInput], backend: CurrentBackend, ca
     if wanted.job:
         wanted = wanted.model_copy(update={"job": await normal_job_id(backend, wanted.job)})
     page = await jobs.list_jobs(backend, wanted)
-    page = await _as_shown(backend, caller, page, query.max_attempts)
+    page = await _as_shown(backend, caller, request, page, query.max_attempts)
     kind = CompactJobPage if dict(query)["compact"] else JobPage
     return Response(kind(jobs=page.jobs, next=page.next).model_dump_json(), media_type="application/json")
 
@@ -105,18 +108,21 @@ class SearchJobs(MaxAttemptsInput):
 
 
 @group.get("/search", role="viewer")
-async def search(query: FromQuery[SearchJobs], backend: CurrentBackend, caller: CurrentCaller) -> JobPage:
+async def search(
+    query: FromQuery[SearchJobs], backend: CurrentBackend, caller: CurrentCaller, request: Request
+) -> JobPage:
     """Search for jobs, the newest first.
 
     Pass the reply's `next` as `before` for more.
     """
     page = await jobs.search_jobs(backend, watching.SearchJobs(**dict(query)))
-    return await _as_shown(backend, caller, page, query.max_attempts)
+    return await _as_shown(backend, caller, request, page, query.max_attempts)
 
 
-async def _as_shown(backend: Backend, caller: Caller, page: JobPage, max_attempts: int) -> JobPage:
+async def _as_shown(backend: Backend, caller: Caller, request: Request, page: JobPage, max_attempts: int) -> JobPage:
     page = await page_with_attempts(backend, page, max_attempts)
-    return JobPage(jobs=visible_jobs(caller, await jobs.with_usage(backend, page.jobs)), next=page.next)
+    visible = visible_jobs(caller, await jobs.with_usage(backend, page.jobs))
+    return JobPage(jobs=readable_by_client(request, visible), next=page.next)
 
 
 @group.post("/jobs/wait", role="viewer")
@@ -136,6 +142,7 @@ async def get_job(
     id: JobId,
     backend: CurrentBackend,
     caller: CurrentCaller,
+    request: Request,
     max_attempts: Annotated[int, Query(ge=1, le=MOST_ATTEMPTS)] = MOST_ATTEMPTS,
 ) -> Job:
     """Describe one job, array or workflow.
@@ -143,7 +150,7 @@ async def get_job(
     It has its latest `max_attempts` attempts, at most 5,000, and `earlier_attempts` counts those that are left out.
     """
     job = await with_attempts(backend, await jobs.get_job(backend, id), max_attempts)
-    return visible_jobs(caller, await jobs.with_usage(backend, [job]))[0]
+    return readable_by_client(request, visible_jobs(caller, await jobs.with_usage(backend, [job])))[0]
 
 
 @fields_of(ListAttempts, without=("job",))

@@ -240,6 +240,8 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
             changes["array"] = str(parse_job_id(job)[1])
         if any("|" in selector for selector in (*self.require, *self.prefer)):
             changes |= {"require": (), "prefer": ()}  # A worker of the first release would refuse them.
+        if arrays_awaited_by_index(self.after):
+            changes["after"] = ()  # It would refuse `each:` too.
         return self.model_copy(update=changes) if changes else self
 
     def in_place(self) -> Self:

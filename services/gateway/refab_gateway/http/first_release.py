@@ -1,0 +1,21 @@
+"""Words jobs so that a client of the first release can read them.
+
+Such a client refuses a whole list of jobs if one of them has a condition `each:42`, so it is shown `ok:42` instead.
+It is recognised by its lack of a `User-Agent` header, which later clients, browsers and curl all send.
+"""
+
+from fastapi import Request
+
+from refab_common.contracts.jobs import Job
+from refab_common.contracts.jobs.start_conditions import SAME_INDEX, arrays_awaited_by_index
+
+
+def readable_by_client(request: Request, jobs: tuple[Job, ...]) -> tuple[Job, ...]:
+    return jobs if "user-agent" in request.headers else tuple(map(_without_each, jobs))
+
+
+def _without_each(job: Job) -> Job:
+    if not arrays_awaited_by_index(job.spec.after):
+        return job
+    after = tuple(condition.replace(SAME_INDEX, "ok:") for condition in job.spec.after)
+    return job.model_copy(update={"spec": job.spec.model_copy(update={"after": after})})
