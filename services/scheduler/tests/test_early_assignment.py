@@ -184,3 +184,14 @@ def test_a_job_whose_request_was_set_aside_goes_on_and_is_counted(cluster):
     cluster.finish(job)
     assert outcomes(cluster, job) == ["exited"]
     assert_nothing_is_allocated(cluster)
+
+
+def test_a_node_that_was_removed_while_a_job_was_sent_to_it_is_not_counted_after_a_restart(cluster):
+    set_paused(cluster, "scheduler", True)
+    set_paused(cluster, "worker:n1", True)
+    cluster.ask(RemoveNode(node="n1"))
+    job = cluster.submit()
+    set_paused(cluster, "scheduler", False)
+    cluster.restart("scheduler")
+    cluster.settle()
+    assert (cluster.why(job).nodes, cluster.why(job).message) == ({}, "the cluster has no nodes")

@@ -107,3 +107,19 @@ def test_a_pool_asks_for_a_worker_for_each_job(cluster, site):
     cluster.submit(exclusive=True, array="1-3", begin=cluster.now + 3600)
     cluster.advance(60)
     assert len(site.orders()) == 3
+
+
+def test_a_gang_with_more_members_than_nodes_is_told_that_each_needs_a_node(cluster):
+    for name in ("n1", "n2"):
+        cluster.add_node(name, cpus=8)
+    gang = cluster.submit(exclusive=True, gang=3)
+    why = cluster.why(gang)
+    assert why.message == "needs a whole node for each of its 3 members, but fits on only 2 nodes"
+    assert why.change == f"refab update {gang} --reset exclusive"
+
+
+def test_local_jobs_and_an_exclusive_job_do_not_keep_each_other_waiting(cluster):
+    """Otherwise one long exclusive job on the submit side would stop the steps of every workflow."""
+    cluster.add_node("n1", traits=["submit-side"])
+    jobs = [cluster.submit(local=True), cluster.submit(exclusive=True), cluster.submit(local=True)]
+    assert sorted(cluster.running()) == jobs

@@ -79,6 +79,8 @@ class SchedulerCore(Core):
         self.namespaces = Namespaces(self, self.queues)
         self.image_reads = ImageReads(self, self.store, self.plugins)
         self._node_records = Records(self, "nodes", Node)
+        self._kept_removed_nodes = Records(self, "removed-nodes", bool)
+        """The nodes that have left the cluster, but stay in `_node_records` because another record named them."""
         self._region_reservations = RegionReservations(self, self._pending, settings.region_keep)
         self._catalogue = ImageCatalogue(self, settings.flow)
         self._runtimes = Runtimes(self, self.queues)
@@ -132,6 +134,7 @@ class SchedulerCore(Core):
         self._nodes = PluginCluster(self._region_reservations, self, *readable, self.advance_reservations)
         for node in self._node_records.values():
             self._nodes.update(node)
+        self._nodes.removed.update(self._kept_removed_nodes)
         allocations.reindex(self._nodes, self.advance_reservations)
         self._job_commands.reindex(self._dependencies, self._nodes)
         self._updates.reindex(self._dependencies.start_times, order)
@@ -296,6 +299,7 @@ class SchedulerCore(Core):
         node = self.recovery.withhold_until_reported(node)
         was_stopped = node.name in self._nodes.row and self._nodes[node.name].node.state == "stopped"
         self.allocations.note_features(node)
+        self._kept_removed_nodes.drop(node.name)
         suits_other_jobs = self._nodes.update(self._node_records.put(node.name, node))
         self._reservation_lifecycle.note_node_change(node.name)
         self._pending.freed_nodes.add(node.name)
@@ -325,6 +329,8 @@ class SchedulerCore(Core):
             )
             self._node_records.drop(event.node)
             self._removed_nodes.append(event.node)
+        elif event.node in self._node_records:
+            self._kept_removed_nodes.put(event.node, True)
 
     @handles
     def allocation_granted(self, event: events.AllocationGranted) -> None:

@@ -124,6 +124,11 @@ class LargeEnough(Plugin):
         if members := int(self._capacity(shape)[among].sum()):
             if shape.one_per_node:
                 return Rejection(f"needs {shape.gang} nodes, but has only {members} that it fits on", advice)
+            if shape.exclusive:
+                nodes = plural(members, "node")
+                message = f"needs a whole node for each of its {shape.gang} members, but fits on only {nodes}"
+                change = Change("no --exclusive", {"exclusive": False})
+                return Rejection(message, "it needs more nodes, or fewer members", change=change)
             return Rejection(f"needs room for {shape.gang} members, but the nodes hold {members}", advice)
         asked = {"cpus": shape.cpus, "memory_bytes": shape.memory_bytes, "gpus": shape.gpus}
         sizes = {"cpus": cluster.millicpus / WHOLE, "memory_bytes": cluster.memory, "gpus": cluster.gpus}

@@ -144,6 +144,8 @@ class Explainer:
                 change = None
                 if blocker.entry.code == "too-large":
                     message, said = rejection.message, None
+            elif shape.exclusive and blocker.entry.code == "too-large":
+                message, said, change = rejection.message, None, rejection.change
             rejection = replace(rejection, message=f"{message}: {said}" if said else message, change=change)
         return Verdict(replace(rejection, code=rejection.code or blocker.entry.code), ruled_out, cycle)
 
