@@ -3,6 +3,7 @@
 import pytest
 
 from refab_common.contracts import events
+from refab_common.contracts.requests.job_filters import ChangeMatchingJobs, JobFilter
 from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.units import GIB
 from refab_simulator.machine import Behaviour
@@ -70,6 +71,11 @@ def test_it_is_one_job_in_every_list_and_count_before_and_after_it_ends(cluster)
         assert not action or cluster.change(action, job) == 1
         cluster.advance(1)
     assert cluster.running() == []
+
+
+def test_a_filter_counts_it_as_one_job(cluster):
+    submit(cluster, 3)
+    assert cluster.ask(ChangeMatchingJobs(filter=JobFilter(state="running"), action="requeue", user="ann")).jobs == 1
 
 
 def test_it_runs_until_its_last_node_has_finished_and_has_the_scripts_exit_status(cluster):

@@ -38,7 +38,8 @@ class FilterCommands:
             for submission, indexes in selection.jobs:
                 # The members of a gang start and end together, so only a signal can go to some of them.
                 whole = submission.indexes if submission.spec.gang else indexes
-                count += self._actions.apply(request.action, submission, whole, request.user, request.stop)
+                changed = self._actions.apply(request.action, submission, whole, request.user, request.stop)
+                count += min(changed, submission.visible_size)
         if request.key:
             self._keys.add(request, IdempotencyRecord(selection.next or 0, count, self._core.now))
         return ChangedPart(jobs=count, next=selection.next)

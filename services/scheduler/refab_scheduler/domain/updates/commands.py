@@ -174,7 +174,8 @@ class JobUpdates:
             self._store.check_conditions_again(submission)
 
         self._change_on_leaving(submission, targets.to_recall, changes, request.user, after_recall=True)
-        self._allocations.recall([job for job in targets.to_recall if not (job.recalled or job.eviction)])
+        on_workers = (job for job in targets.to_recall if job.allocation_id)
+        self._allocations.recall([job for job in on_workers if not (job.recalled or job.eviction)])
 
         if targets.running and (for_running := changes_for_running(request)):
             self._change_on_leaving(submission, targets.running, for_running, request.user, after_recall=False)
@@ -215,10 +216,10 @@ def _check_states(request: UpdateJobs, targets: Sequence[Targets]) -> None:
         subject = "each job that matches" if request.filter else f"job {request.job}"
         if request.waiting_only:
             raise Refused(f"{subject} is running, and only waiting jobs were to change")
+        id = "ID" if request.filter else request.job
         raise Refused(
             f"{subject} is running or being started, so {flags_of(fixed)} cannot change; only --time and "
-            "--name can. To change the rest, cancel it and give the options to "
-            f"`refab rescue {'ID' if request.filter else request.job}`"
+            f"--name can. To change the rest, stop it with `refab hold --stop {id}`, update it and release it"
         )
 
 

@@ -33,11 +33,13 @@ class Targets:
 def find_targets(store: JobStore, allocations: AllocationTable, submission: Submission, named: Indexes) -> Targets:
     indexes = submission.indexes if submission.spec.gang else named
     targets = Targets(submission, (submission.waiting | submission.deferred | submission.held) & indexes)
-    for job in store.records_among(submission, indexes):
-        if not job.is_active or job.requested_action == "cancel":
+    active = [job for job in store.records_among(submission, indexes) if job.is_active]
+    is_being_stopped = all(job.eviction for job in active if job.allocation_id)
+    for job in active:
+        if job.requested_action == "cancel":
             continue
         if submission.spec.gang:
-            targets.running.append(job)
+            (targets.to_recall if is_being_stopped else targets.running).append(job)
             continue
         is_first = next(iter(allocations.of(job).jobs)) == job.ticket
         if job.eviction or (job.state == "assigned" and (job.recalled or not is_first)):
