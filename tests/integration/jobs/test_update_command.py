@@ -104,6 +104,44 @@ def test_a_workflow_is_updated_and_rescued_with_more_time(local):
     assert [(one.name, one.spec.cpus) for one in client.jobs(id)] == [("wide", 1), ("last", 1)]
 
 
+@pytest.mark.parametrize("cause", ["time-limit", "start-by-passed"])
+def test_the_advice_for_a_workflows_job_rescues_its_node_and_leaves_the_options_of_the_others(local, cause):
+    client, flow = local.client, Workflow()
+    options = {"time": "1s"} if cause == "time-limit" else {"start_by": time.time() + 2, "hold": True}
+    first = flow.add("first", "sleep 1.05", **options)
+    flow.add("last", "true", parents=first, time="1h")
+    id = client.submit_workflow(flow).id
+    local.await_state(id, "failed")
+    job = client.job(f"{id}.0").current_job
+    advice = client.why(job).advice
+    local.refab(*advice.split("`")[1].split()[1:])
+    if cause == "start-by-passed":
+        local.await_state(id, "held")
+        client.release(id)
+    local.await_state(id, "succeeded")
+    assert client.job(f"{id}.1").spec.time_limit == 3600
+
+
+def test_a_rescue_gives_options_to_one_node_of_a_corrected_workflow(local):
+    client, flow = local.client, Workflow()
+    for name, command in (("good", "true"), ("bad", "false"), ("other", "false")):
+        flow.add(name, command, time="1h")
+    id = client.submit_workflow(flow).id
+    local.await_state(id, "failed")
+    corrected = Workflow()
+    corrected.add("other", "true", time="1h")
+    with pytest.raises(Refused, match="the node good has succeeded"):
+        client.rescue(f"{id}.0", time="5m")
+    with pytest.raises(Refused, match="no longer has the node bad"):
+        client.rescue(f"{id}.1", corrected, time="5m")
+    corrected.add("bad", "true", time="1h")
+
+    assert client.rescue(f"{id}.1", corrected, time="5m").id == id
+
+    local.await_state(id, "succeeded")
+    assert [client.job(f"{id}.{node}").spec.time_limit for node in (1, 2)] == [300, 3600]
+
+
 def test_only_an_operator_may_update_the_jobs_of_others_or_delay_a_reserved_start(local, ann):
     job = ann.submit("sleep 600", time="1m", priority=-1).id
     local.await_state(job, "running")

@@ -114,7 +114,8 @@ def rescue(
     """Run again what failed or never ran.
 
     The id stays the same, and the jobs that run again get the options that you give. A workflow's files are read
-    again, so corrections count. A job or an array is otherwise as it was submitted.
+    again, so corrections count. A job or an array is otherwise as it was submitted. To give the options to only one
+    node of a workflow, name that node or its job.
     """
     from refab_cli.following import check_succeeded, wait_with_bar
 

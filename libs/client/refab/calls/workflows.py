@@ -129,19 +129,22 @@ class WorkflowCalls(UpdateCalls):
         """Runs again, under the same id, what failed or never ran.
 
         A workflow that you submitted from a file is read again. For one built in Python, you can pass a corrected
-        `workflow`. The jobs that run again get the options, which are those of `update`.
+        `workflow`. The jobs that run again get the options, which are those of `update`. With options, the id may be
+        that of a workflow's node or of its job. The whole workflow is then rescued, and only that node gets them.
         """
         changes = self._changes(id, options, reset)
         new_options = {"changes": changes} if changes else {}
         job = self._get_job(id, all_attempts=False)
-        if job.workflow != job.id.partition(".")[0]:
+        if job.workflow is None or (job.workflow != job.id.partition(".")[0] and not changes):
             rescued = self._call(Changed, f"/jobs/{job.id}/rescue", new_options)
             warning = "it runs as it was submitted; if you have changed its job file or stored inputs, submit it anew"
             return Submitted(id=rescued.id, jobs=rescued.jobs, warnings=rescued.warnings if changes else (warning,))
-        if job.workflow != job.id:
-            raise Refused(f"{job.id} is a node; `refab rescue {job.workflow}` rescues its whole workflow")
-        view = self.workflow(job.id)
         body: dict[str, Any] = {"key": os.urandom(16).hex(), **new_options}
+        if job.workflow != job.id:
+            if not changes:
+                raise Refused(f"{job.id} is a node; `refab rescue {job.workflow}` rescues its whole workflow")
+            body["changes_for"] = job.id
+        view = self.workflow(job.workflow)
         described = workflow.describe() if workflow else None
         warnings = []
         if view.state in ("failed", "cancelled") and view.source and not described:
@@ -158,7 +161,7 @@ class WorkflowCalls(UpdateCalls):
             check_complete(described)
             body |= self._send_graph(described.nodes, described.rules, workflow=view.id)
             warnings += described.warnings
-        rescued = self._call(Changed, f"/workflows/{job.id}/rescue", body)
+        rescued = self._call(Changed, f"/workflows/{view.id}/rescue", body)
         return Submitted(id=rescued.id, jobs=rescued.jobs, warnings=(*warnings, *rescued.warnings))
 
     def workflows(self) -> "list[WorkflowView]":

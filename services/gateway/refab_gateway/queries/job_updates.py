@@ -45,12 +45,12 @@ def _split_off_name(changes: SpecChanges) -> tuple[SpecChanges, str | None]:
 async def rescue_workflow(backend: Backend, command: RescueWorkflow) -> Changed:
     """Rescues a workflow. If it gets new options, the scheduler's admission plugins first check its jobs with them."""
     warnings: tuple[str, ...] = ()
-    for_jobs, new_name = _split_off_name(command.changes or NO_CHANGES)
+    changes = command.changes or NO_CHANGES
+    for_jobs, new_name = (changes, None) if command.changes_for else _split_off_name(changes)
     command = command.model_copy(update={"changes": for_jobs or None, "new_name": new_name})
     if for_jobs:
-        preview = PreviewWorkflowUpdate(
-            id=command.id, changes=for_jobs, for_rescue=True, draft=command.draft, nodes=command.nodes, key=command.key
-        )
+        of_rescue = command.model_dump(include={"id", "changes_for", "draft", "nodes", "key"})
+        preview = PreviewWorkflowUpdate(**of_rescue, changes=for_jobs, for_rescue=True)
         jobs = await backend.ask(preview)
         if jobs.examples:
             check = UpdateJobs(job=command.id, changes=for_jobs, user=command.user or "", workflow_jobs=jobs)

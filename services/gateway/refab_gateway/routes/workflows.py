@@ -145,7 +145,7 @@ class RescueWorkflowInput(RouteInput):
 async def rescue(id: str, body: RescueWorkflowInput, backend: CurrentBackend, caller: CurrentCaller) -> Changed:
     """Run the nodes of a workflow that failed or never ran.
 
-    `changes` gives their jobs new options, as an update does.
+    `changes` gives their jobs new options, as an update does. With `changes_for`, only one node gets those.
     """
     fields = dict(body)
     fields["from_job"] = caller.job

@@ -38,7 +38,7 @@ from refab_workflow.domain.graph import JOB_STAGES, UNSTARTED, Vertex, WorkflowG
 from refab_workflow.domain.plans import PlanStore
 from refab_workflow.domain.records import Workflow
 from refab_workflow.domain.runner import NO_EXIT_CODE, WorkflowRunner
-from refab_workflow.domain.updates import job_of, preview_rescue, preview_update, with_jobs_under_way
+from refab_workflow.domain.updates import job_of, preview_rescue, preview_update, vertex_to_change, with_jobs_under_way
 from refab_workflow.domain.views import WorkflowViews
 
 MOST_WARNINGS = 50
@@ -218,6 +218,7 @@ class WorkflowCore(Core):
         graph, workflow = runner.graph, runner.workflow
         if command.key != workflow.rescue_key:
             _check_rescuable(graph)
+            changed = vertex_to_change(graph, command.changes_for)
             if command.draft:
                 links = self._plans.checked(command.draft, command.nodes)
                 self._plans.replace(graph, graph.root, command.draft, links, command.rules)
@@ -231,9 +232,11 @@ class WorkflowCore(Core):
             workflow.is_restored = False
             self._remove_from_finished(workflow.id)
             if command.changes or command.new_name:
-                runner.update(
-                    graph.root, command.changes or NO_CHANGES, command.new_name, command.user or workflow.owner
-                )
+                # A corrected graph has new vertices, which keep the numbers of the old ones.
+                vertex = graph.root if changed is graph.root else graph.vertices.get(changed.number)
+                user = command.user or workflow.owner
+                if vertex:
+                    runner.update(vertex, command.changes or NO_CHANGES, command.new_name, user)
             runner.start()
             self._dirty[workflow.id] = runner
         return Changed(id=workflow.id, jobs=_unfinished_nodes(graph))
@@ -277,7 +280,7 @@ class WorkflowCore(Core):
             return WorkflowJobsToUpdate(owner=graph.workflow.owner)
         _check_rescuable(graph)
         corrected = self._plans.checked(query.draft, query.nodes) if query.draft else None
-        return preview_rescue(graph, query.changes, corrected)
+        return preview_rescue(graph, vertex_to_change(graph, query.changes_for), query.changes, corrected)
 
     def _vertex_to_update(self, id: str) -> Vertex:
         graph, vertex = WorkflowViews(self.graphs, self.now).find(id)

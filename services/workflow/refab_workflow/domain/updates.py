@@ -9,11 +9,11 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from refab_common.bus.wire import PACKED_BYTES
-from refab_common.contracts.jobs import JobSpec, Shape
+from refab_common.contracts.jobs import JobSpec, Shape, parse_job_id
 from refab_common.contracts.jobs.changes import SpecChanges, check_changed_spec
 from refab_common.contracts.requests.updates import UnsubmittedJob, WorkflowJobsToUpdate
 from refab_common.contracts.workflows import Link, Work
-from refab_common.errors import BadInput
+from refab_common.errors import BadInput, NotFound, Refused
 from refab_common.job_options.updatable import UPDATABLE_FIELDS
 from refab_common.job_size import json_bytes
 from refab_workflow.domain.graph import Vertex, WorkflowGraph
@@ -64,13 +64,34 @@ def _is_past_its_job(vertex: Vertex) -> bool:
     return bool(has_ended or vertex.progress.stage == "post" or any(g.has_ended for g in vertex.enclosing_groups()))
 
 
-def preview_rescue(graph: WorkflowGraph, changes: SpecChanges, corrected: list[Link] | None) -> WorkflowJobsToUpdate:
-    """`corrected` is the graph that the rescue brings, if it brings one."""
+def vertex_to_change(graph: WorkflowGraph, id: str | None) -> Vertex:
+    """The vertex that gets a rescue's options. `id` is that of a node or of one of its jobs, and None means all."""
+    if id is None:
+        return graph.root
+    number, index = parse_job_id(id)
+    if str(number) != graph.workflow.id:
+        index = next((node for job, node in graph.jobs if job == number), None)
+    if index is None or index not in graph.vertices:
+        raise NotFound(f"{id} is neither a node of workflow {graph.workflow.id} nor a job of one")
+    if (vertex := graph.vertices[index]).has_succeeded:
+        raise Refused(f"the node {vertex.name} has succeeded, so a rescue does not run it again")
+    return vertex
+
+
+def preview_rescue(
+    graph: WorkflowGraph, top: Vertex, changes: SpecChanges, corrected: list[Link] | None
+) -> WorkflowJobsToUpdate:
+    """The changes are for the jobs within `top`. `corrected` is the graph that the rescue brings, if it brings one."""
     vertices = {vertex.name: vertex for vertex in graph.root.all_members()}
     if corrected is None:
         nodes = [(vertex.link, vertex) for vertex in vertices.values()]
     else:
         nodes = [(link, vertices.get(link.name, graph.root)) for link in corrected]
+    if top is not graph.root:
+        if not any(vertex in (top, *top.enclosing_groups()) for _, vertex in nodes if vertex is not graph.root):
+            raise Refused(f"the corrected workflow no longer has the node {top.name}; rescue it without options")
+        within = {top, *top.all_members()}
+        nodes = [(link, vertex) for link, vertex in nodes if vertex in within]
     to_run = [(link, vertex) for link, vertex in nodes if not vertex.has_succeeded]
     examples = _examples(graph, ((link, graph.changes_of(vertex) | changes) for link, vertex in to_run))
     return WorkflowJobsToUpdate(owner=graph.workflow.owner, unsubmitted=len(to_run), examples=examples)

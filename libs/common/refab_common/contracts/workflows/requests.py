@@ -76,6 +76,8 @@ class RescueWorkflow(Command[Changed], wire_type="rescue-workflow"):
     """The namespaces in which the user who asks may now submit. None for an operator, who may use all."""
     changes: Annotated[SpecChanges | None, LEFT_OUT_IF_NONE] = None
     """New options for the jobs that run again."""
+    changes_for: Annotated[str | None, LEFT_OUT_IF_NONE] = None
+    """The id of a node, or of a job that a node has submitted. If it is set, only that node gets the `changes`."""
     from_job: Annotated[str | None, LEFT_OUT_IF_NONE] = None
     """The job whose job token was sent, if one was."""
     new_name: Annotated[str | None, LEFT_OUT_IF_NONE] = None

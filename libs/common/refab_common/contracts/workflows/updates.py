@@ -6,7 +6,7 @@ The gateway first sends `PreviewWorkflowUpdate`, then has the scheduler check an
 
 from typing import Annotated
 
-from refab_common.contracts.base import Command, Done, Event, Query
+from refab_common.contracts.base import LEFT_OUT_IF_NONE, Command, Done, Event, Query
 from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.requests.updates import WorkflowJobsToUpdate
 from refab_common.contracts.sensitive import Sensitive
@@ -19,7 +19,8 @@ class PreviewWorkflowUpdate(Query[WorkflowJobsToUpdate], wire_type="preview-work
     id: str
     changes: SpecChanges
     for_rescue: bool = False
-    """Looks at the nodes that a rescue would run. `draft`, `nodes` and `key` are then as in `RescueWorkflow`."""
+    """Looks at the nodes that a rescue would run. The fields below are then as in `RescueWorkflow`."""
+    changes_for: Annotated[str | None, LEFT_OUT_IF_NONE] = None
     draft: str | None = None
     nodes: int = 0
     key: str | None = None

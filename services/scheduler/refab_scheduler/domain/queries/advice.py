@@ -11,7 +11,8 @@ from refab_common.units import format_duration, size_argument
 
 MOST_COMMANDS = 8
 RELEASE = "check what it has done so far; `refab release {id}` runs it again"
-MORE_MEMORY = "`refab rescue {rescued} --memory {more_memory}` runs it again with more memory"
+MORE_MEMORY = "`refab rescue {own} --memory {more_memory}` runs it again with more memory"
+START_AT_ANY_TIME = "`refab rescue {own} --reset start-by` queues it again without that time"
 
 ADVICE = {
     "dependency-failed": "once that job has ended as it should, `refab rescue {rescued}` runs this one",
@@ -25,7 +26,7 @@ ADVICE = {
     "unusable-image-file": "put that right, and `refab release {id}` reads the file again",
     "missing-output": "mend the job, or its --output, for the file named; `{errors}` shows its errors",
     "undelivered": "`refab fetch {id}` gets its outputs from the store, and `refab release {id}` runs it again",
-    "over-disk": "`refab rescue {rescued} --disk {more_disk}` runs it again with twice the disk space",
+    "over-disk": "`refab rescue {own} --disk {more_disk}` runs it again with twice the disk space",
     "lost": RELEASE,
     "interrupted": RELEASE,
     "restored": "it carries on if a worker reports it running; otherwise check what it has done, "
@@ -34,7 +35,7 @@ ADVICE = {
     "exit-code": "`{errors}` shows its errors",
     "exit-rule": "`{errors}` shows its errors, and `refab release {id}` runs it again",
     "signal": "`{errors}` shows its errors",
-    "time-limit": "`refab rescue {rescued} --time {more_time}` runs it again with twice the time",
+    "time-limit": "`refab rescue {own} --time {more_time}` runs it again with twice the time",
     "memory-limit": "`refab usage {id}` suggests a request; if the job is held, `refab release {id}` runs it with more",
     "suspended": "`refab release {id}` lets it go on beyond its request, and `refab cancel {id}` ends it",
     "cannot-start": "check the name of that program or file; programs are looked for in the submitter's PATH",
@@ -57,11 +58,14 @@ def advice_for(job: Job, code: str) -> str | None:
     advice = ADVICE.get(code, RELEASE if job.state == "held" else "")
     if code == "memory-limit" and job.state == "failed":
         advice = MORE_MEMORY
+    elif code == "start-by-passed" and job.workflow:  # The node would submit its job with the same time again.
+        advice = START_AT_ANY_TIME
     elif code == "image-quarantined" and spec.image:
         advice = "`refab images resume {image}` lifts the quarantine"
     filled = advice.format(
         id=job.id,
         rescued=job.workflow or id_to_change(job),
+        own=id_to_change(job),  # With its workflow's id, an option could also lower the limits of the other nodes.
         errors=f"refab logs {job.id} --stderr" + (" --state failed --label" if job.counts else ""),
         image=spec.image and shlex.quote(spec.image.name),
         more_time=format_duration(max(1, 2 * (spec.time_limit or 0))),
