@@ -3,15 +3,10 @@
 From this folder: refab run --function sha256 -- python3 checksum.py FILE
 """
 
-import json
-import os
-import socket
 import sys
+from pathlib import Path
 
-(slot,) = json.loads(os.environ["REFAB_DEVICES"])
+from refab import call_function
 
-with socket.socket(socket.AF_UNIX) as function, open(sys.argv[1], "rb") as file:
-    function.connect(slot["address"])
-    function.sendfile(file)
-    function.shutdown(socket.SHUT_WR)  # The result comes once the input has ended.
-    print(function.makefile().read(), sys.argv[1])
+digest = call_function("sha256", Path(sys.argv[1]).read_bytes())
+print(digest.decode(), sys.argv[1])

@@ -1,12 +1,9 @@
 # A Snakemake profile: snakemake --profile THIS_FOLDER
 # It needs the package snakemake-executor-plugin-cluster-generic, `refab` on the PATH, and a folder that nodes share.
 executor: cluster-generic
-cluster-generic-submit-cmd: >-
-  refab submit --name {rule:q} --cpus {threads} --memory {resources.mem_mb}M --gpus {resources.gpu}
-  --time {resources.runtime}m --
+cluster-generic-submit-cmd: submit.py
 cluster-generic-status-cmd: status.py
-cluster-generic-cancel-cmd: refab cancel
-cluster-generic-cancel-nargs: 1
+cluster-generic-cancel-cmd: cancel.py
 default-resources:
   mem_mb: 1024
   gpu: 0

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Tells Snakemake how a job is doing."""
+"""Tells Snakemake how a job is doing, and tells the user where the log of a failed job is."""
 
 import json
 import subprocess
@@ -12,5 +12,13 @@ shown = subprocess.run(["refab", "show", sys.argv[1], "--json"], stdout=subproce
 if shown.returncode:
     # Jobs go on while the cluster's services are away.
     print("running" if shown.returncode == UNREACHABLE else "failed")
-else:
-    print(WORDS.get(json.loads(shown.stdout)["state"], "running"))
+    sys.exit()
+
+job = json.loads(shown.stdout)
+status = WORDS.get(job["state"], "running")
+if status == "failed":
+    # Snakemake reads only stdout, so stderr reaches the user.
+    reason = job["reason"]["message"] if job["reason"] else job["state"]
+    print(f"Rule {job['name']} did not succeed as Refab job {job['id']}: {reason}", file=sys.stderr)
+    print(f"Read its log with `refab logs {job['id']} --stderr`, or ask `refab why {job['id']}`.", file=sys.stderr)
+print(status)

@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from refab.aio.client import AsyncClient
     from refab.calls.submitting import PartlySubmitted
     from refab.channel import Channel
     from refab.client import Client, OutputLost
+    from refab.devices import DeviceError, JobDevice, call_function, job_devices
     from refab.job_list import JobList
     from refab.port_forward import PortForward
     from refab.workflow import Workflow
@@ -15,12 +17,15 @@ if TYPE_CHECKING:
     from refab_common.errors import BadInput, Forbidden, NotFound, RefabError, Refused, Unreachable
 
 __all__ = [
+    "AsyncClient",
     "BadInput",
     "Channel",
     "Client",
+    "DeviceError",
     "Forbidden",
     "ImageConfig",
     "Job",
+    "JobDevice",
     "JobList",
     "JobSpec",
     "NotFound",
@@ -32,12 +37,19 @@ __all__ = [
     "Terminal",
     "Unreachable",
     "Workflow",
+    "call_function",
+    "job_devices",
 ]
 
 _MODULES = {
+    "AsyncClient": "refab.aio.client",
     "Channel": "refab.channel",
     "PortForward": "refab.port_forward",
     "Client": "refab.client",
+    "DeviceError": "refab.devices",
+    "JobDevice": "refab.devices",
+    "call_function": "refab.devices",
+    "job_devices": "refab.devices",
     "JobList": "refab.job_list",
     "OutputLost": "refab.client",
     "PartlySubmitted": "refab.calls.submitting",

@@ -83,6 +83,8 @@ class BaseTransport:
         if isinstance(error, SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
             return RefabError(f"{self._url} does not speak TLS; check the URL's scheme and port")
         cause = getattr(error, "strerror", None) or ("timed out" if isinstance(error, TimeoutError) else "cut off")
+        if isinstance(error, ConnectionError) and error.errno:
+            cause = os.strerror(error.errno)  # asyncio's own text says only that the call failed.
         return Unreachable(f"the cluster at {self._url} does not answer ({cause}); {self._advice}")
 
 

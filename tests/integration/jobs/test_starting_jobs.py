@@ -3,6 +3,7 @@
 import json
 import time
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 
@@ -105,11 +106,13 @@ def test_waiting_for_an_empty_list_returns_at_once(local):
 
 
 def test_a_bad_wait_is_sent_once(local, monkeypatch):
-    monkeypatch.setattr(local.client, "_call", None)  # It would send the second request.
+    send = Mock(wraps=local.client._transport.call)
+    monkeypatch.setattr(local.client._transport, "call", send)
     with pytest.raises(BadInput, match="more than 50,000"):
         local.client.wait(range(1, 50_002))
+    assert send.call_count == 1
 
 
 def test_a_gateway_that_refuses_long_waits_gets_short_ones(local, monkeypatch):
-    monkeypatch.setattr("refab.client.LONGEST_WAIT_SECONDS", 1000)
+    monkeypatch.setattr("refab.operations.jobs.LONGEST_WAIT_SECONDS", 1000)
     assert local.client.wait(local.client.submit("true")).jobs["succeeded"] == 1

@@ -120,7 +120,7 @@ def given_filters(
     name_flag: str = "--name",
 ) -> dict[str, Any]:
     """Returns the filters that were given. It reports a bad id before any job is changed."""
-    from refab.calls.job_control import filter_fields
+    from refab.operations.jobs import filter_fields
     from refab_common.contracts.jobs import parse_job_id
 
     for id in ids or ():

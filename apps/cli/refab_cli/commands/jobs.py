@@ -70,12 +70,23 @@ def jobs(
     since: Annotated[
         str | None, option("TIME", "List only jobs submitted since this time, or this long ago, such as 2h.")
     ] = None,
+    active_since: Annotated[
+        str | None, option("TIME", "Leave out the jobs that had ended before this time, or this long ago.")
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """List jobs, finished ones too."""
     fold = not (json or id)  # A folded list has one row for each array, and not one for each of its jobs.
     found = refab.Client().jobs(
-        id, state=state or None, user=user, namespace=namespace, name=name, since=since, fold=fold, all_attempts=json
+        id,
+        state=state or None,
+        user=user,
+        namespace=namespace,
+        name=name,
+        since=since,
+        active_since=active_since,
+        fold=fold,
+        all_attempts=json,
     )
     print_report(json, found, _print_jobs, if_empty="No jobs.")
 

@@ -2,13 +2,10 @@
 
 from collections.abc import Iterator
 
-from refab.connection import Connection, checked_id, with_query
+from refab.connection import Connection
+from refab.operations.jobs import get_attempts, get_job, with_all_attempts
 from refab_common.contracts.jobs import Attempt, Job
-from refab_common.contracts.requests.scheduler import AttemptPage
 from refab_common.job_options.value_types import JobOrId
-
-LATEST_ATTEMPTS = 10
-"""How many attempts the client asks for together with a job. It fetches earlier ones in pages."""
 
 
 class AttemptCalls(Connection):
@@ -18,13 +15,12 @@ class AttemptCalls(Connection):
         """Yields the job's attempts whose numbers are above `after`, the oldest first."""
         position: int | None = after
         while position is not None:
-            page = self._call(AttemptPage, with_query(f"/jobs/{checked_id(id)}/attempts", after=position, limit=1000))
+            page = self._perform(get_attempts(id, position))
             yield from page.attempts
             position = page.next
 
     def _get_job(self, id: JobOrId, all_attempts: bool = True) -> Job:
-        job = self._call(Job, with_query(f"/jobs/{checked_id(id)}", max_attempts=LATEST_ATTEMPTS))
-        return self._with_all_attempts(job) if all_attempts else job
+        return self._perform(get_job(id, all_attempts))
 
     def _with_all_attempts(self, job: Job) -> Job:
-        return job.with_earlier(self.attempts(job.current_job or job.id)) if job.earlier_attempts else job
+        return self._perform(with_all_attempts(job))

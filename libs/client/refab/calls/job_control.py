@@ -1,23 +1,12 @@
 """Adds the client's methods that cancel, hold, release, requeue and signal jobs, by their id or by a filter."""
 
-import os
-from collections.abc import Iterable
 from typing import Any
 
-from refab.connection import Connection, checked_id
+from refab.connection import Connection
+from refab.operations.jobs import States, change_jobs, filter_fields
 from refab_common.contracts.jobs.signals import SignalTarget, signal_name
 from refab_common.contracts.requests.scheduler import Changed
 from refab_common.job_options.value_types import JobOrId
-
-States = str | Iterable[str]
-"""One state, several that are separated by commas, or a list of them."""
-
-
-def filter_fields(name: str | None, user: str | None, namespace: str | None, state: States | None) -> dict[str, Any]:
-    """The conditions that were given, as the HTTP API takes them."""
-    states = state if state is None or isinstance(state, str) else list(state)
-    fields = {"name": name, "user": user, "namespace": namespace, "state": states}
-    return {key: value for key, value in fields.items() if value is not None}
 
 
 class JobControlCalls(Connection):
@@ -98,9 +87,4 @@ class JobControlCalls(Connection):
         return self._change_jobs("signal", id, filters, signal=signal_name(signal), to=to)
 
     def _change_jobs(self, action: str, id: JobOrId | None, filters: dict[str, Any], **options: object) -> Changed:
-        body = options | {"key": os.urandom(16).hex()}
-        if id is None:
-            return self._call(Changed, f"/jobs/{action}", body | filters)
-        if filters:
-            return self._call(Changed, f"/jobs/{action}", body | filters | {"job": checked_id(id)})
-        return self._call(Changed, f"/jobs/{checked_id(id)}/{action}", body)
+        return self._perform(change_jobs(action, id, filters, **options))

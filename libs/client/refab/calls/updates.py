@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from refab.calls.attempts import AttemptCalls
-from refab.calls.job_control import States, filter_fields
 from refab.calls.usage import UsageCalls
 from refab.connection import checked_id
+from refab.operations.jobs import States, filter_fields
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.requests.updates import Updated

@@ -2,8 +2,9 @@
 
 from itertools import islice
 
-from refab.calls.attempts import LATEST_ATTEMPTS, AttemptCalls
+from refab.calls.attempts import AttemptCalls
 from refab.connection import with_query
+from refab.operations.jobs import LATEST_ATTEMPTS
 from refab_common.contracts.api.watching import EventTypes, Overview
 from refab_common.contracts.health import Health
 from refab_common.contracts.requests.queue import QueueEntry, QueuePage

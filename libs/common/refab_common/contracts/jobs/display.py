@@ -10,7 +10,7 @@ LONGEST_CELL = 300
 
 Row = Sequence[object]
 
-_CELL_STYLE = "text-align: left; vertical-align: top; overflow-wrap: anywhere"
+_CELL_STYLE = "text-align: left; vertical-align: top; padding-right: 1em"
 # Without these classes, Jupyter would typeset the text between two dollar signs in a command as mathematics.
 _TABLE_START = '<table class="tex2jax_ignore mathjax_ignore">'
 

@@ -1,0 +1,114 @@
+"""Sends HTTP requests to the gateway with aiohttp. The rules for retries and errors are those in `refab.transport`."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from typing import BinaryIO
+
+import aiohttp
+from yarl import URL
+
+from refab.connection import Request
+from refab.transport import (
+    SILENCE_SECONDS,
+    Authority,
+    BaseTransport,
+    LineSplitter,
+    RateLimitRetries,
+    Retries,
+)
+from refab_common.errors import RefabError, Unreachable
+
+MOST_SHORT_REQUESTS = 64
+"""How many requests that the gateway answers at once may be under way together. Others wait for one of them to end."""
+
+
+class AsyncTransport(BaseTransport):
+    """The HTTP layer of one `AsyncClient`. It owns a pool of connections, which belongs to one event loop.
+
+    When a task is cancelled during a request, aiohttp closes that request's connection.
+    """
+
+    def __init__(self, url: str, token: str, advice: str, is_running: bool, authority: Authority = None) -> None:
+        super().__init__(url, token, advice, is_running, authority)
+        self._session: aiohttp.ClientSession | None = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._is_closed = False
+        self._short_requests = asyncio.Semaphore(MOST_SHORT_REQUESTS)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        if self._session:
+            await self._session.close()
+
+    async def call(self, request: Request) -> bytes:
+        """Returns the reply's body. The request is repeated while the cluster is unreachable."""
+        retries = Retries(self, request.retry_timeout)
+        while True:
+            try:
+                async with self._exchange(request, is_short=not request.patience) as response:
+                    return await response.read()
+            except Unreachable as error:
+                pause = retries.pause_or_raise(error)
+            await asyncio.sleep(pause)
+
+    async def lines(self, path: str) -> AsyncGenerator[bytes, None]:
+        """Yields the lines of a JSON Lines stream, without retrying. The gateway sends blank lines to keep it alive."""
+        async with self._exchange(Request(path), is_short=False) as response:
+            splitter = LineSplitter()
+            async for chunk in response.content.iter_any():
+                for line in splitter.split(chunk):
+                    yield line
+
+    @asynccontextmanager
+    async def _exchange(self, request: Request, is_short: bool) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yields a successful response."""
+        retries = RateLimitRetries()
+        try:
+            while True:
+                async with self._short_requests if is_short else nullcontext(), await self._send(request) as response:
+                    if response.status == 200:
+                        self._is_known_to_run = True
+                        yield response
+                        return
+                    refusal = self._refusal(response.status, await response.read())
+                retry_after = response.headers.get("Retry-After", "")
+                await asyncio.sleep(retries.pause_or_raise(response.status, retry_after, refusal))
+        except aiohttp.ClientConnectorCertificateError as error:
+            raise self._network_failure(error.certificate_error) from None
+        except aiohttp.ClientConnectorError as error:
+            raise self._network_failure(error.os_error) from None
+        except (OSError, aiohttp.ClientError) as error:
+            raise self._network_failure(error) from None
+
+    async def _send(self, request: Request) -> aiohttp.ClientResponse:
+        body = request.body
+        return await self._open_session().request(
+            request.method,
+            # The path is quoted already, and aiohttp would otherwise normalize it.
+            URL(f"{self._address.scheme}://{self._address.netloc}{self._prefix}{request.path}", encoded=True),
+            data=body if body is None or isinstance(body, bytes) else _chunks_of(body),
+            headers=self._headers,
+            proxy=self._proxy.geturl() if self._proxy else None,
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(connect=SILENCE_SECONDS, sock_read=SILENCE_SECONDS + request.patience),
+        )
+
+    def _open_session(self) -> aiohttp.ClientSession:
+        if self._is_closed:
+            raise RefabError("this AsyncClient is closed; make a new one")
+        if self._session is None:
+            # A limit on all connections would make a cancel queue behind the very waits that it is meant to end.
+            connector = aiohttp.TCPConnector(limit=0, ssl=self._tls or True)
+            self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
+            self._loop = asyncio.get_running_loop()
+        if self._loop is not asyncio.get_running_loop():
+            raise RefabError("this AsyncClient belongs to another event loop; make one inside each `asyncio.run`")
+        return self._session
+
+
+async def _chunks_of(file: BinaryIO) -> AsyncIterator[bytes]:
+    """Given the file itself, aiohttp would read it in a thread, and would close it although a retry needs it."""
+    file.seek(0)
+    while chunk := file.read(1 << 18):
+        yield chunk
