@@ -157,3 +157,17 @@ def test_its_step_records_replay_beside_those_of_todays_services(cluster, tmp_pa
             replay.run(step)
     assert (replay.difference, replay.skipped) == (None, {})
     assert Outcome(replay).job(job.id).state == "succeeded"
+
+
+def test_a_batch_script_and_a_submit_file_with_newer_options_run(cluster, tmp_path):
+    files = {
+        "script": "#!/bin/bash\n#SBATCH -a 1 -o out --mem=64M --comment=c --deadline=now+1day\necho $SLURM_JOB_ID",
+        "submit": "shell = touch made\nshould_transfer_files = IF_NEEDED\non_exit_hold = ExitCode != 0\nqueue",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    for words in (["script"], ["script", "--sandbox"], ["submit"]):
+        cluster.refab("submit", *words, "--wait", "--require", "node=old", "--prefer", "a|b", cwd=tmp_path)
+
+    assert [int(id) >= 10**9 for id in (tmp_path / "out").read_text().split()] == [True, True]
+    assert (tmp_path / "made").exists()

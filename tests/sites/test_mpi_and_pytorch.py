@@ -14,6 +14,7 @@ import pytest
 from support import sites
 from support.cluster import LocalCluster
 from support.parallel_programs import MPIS, fetch_mpi, fetch_pytorch
+from support.shared import shared_path
 from support.slurm_commands import SlurmCommands
 from support.waiting import wait_until
 
@@ -123,11 +124,11 @@ def ranks(result):
     return sorted(line for line in output.splitlines() if line.startswith("rank "))
 
 
-def build(slurm, name):
+def build(slurm, name, source=ALL_REDUCE):
     mpi = fetch_mpi(name)
     subprocess.run(
         ["cc", "-o", slurm.folder / "sum", "-x", "c", "-", "-x", "none", *mpi.compiler_options],
-        input=ALL_REDUCE,
+        input=source,
         text=True,
         check=True,
     )
@@ -195,3 +196,12 @@ def test_pytorch_trains_in_a_plain_gang_without_any_option(cluster, tmp_path, pr
     options = ["--gang", 2, "--cpus", 3, "--memory", "3G", "--time", "2m"]
     done = cluster.refab("run", *options, "--", fetch_pytorch() / program, "train.py", cwd=tmp_path)
     assert ranks((0, done.stdout)) == TRAINED
+
+
+def test_the_shared_case_forms_one_world_under_srun_and_under_mpirun(slurm):
+    build(slurm, "mpich-conda", shared_path("cases/mpi-world.c").read_text())
+    (slurm.folder / "sum").rename(slurm.folder / "mpi-world")
+    slurm.output(f"sbatch --wait -o output {shared_path('cases/mpi-world.sbatch')}")
+    lines = (slurm.folder / "output").read_text().splitlines()
+    world = ["rank 0 of 2", "rank 1 of 2"]
+    assert (lines[0], sorted(lines[1:3]), lines[3], sorted(lines[4:])) == ("srun:", world, "mpirun:", world)

@@ -235,3 +235,19 @@ def test_a_job_on_two_nodes_is_shown_as_one(both):
     slurm, refab = both
 
     assert _result(refab, line) == _result(slurm, line)
+
+
+def test_a_script_has_slurms_directives_and_variables(both):
+    script = """#!/bin/bash
+#SBATCH -J script -A default -o script.out -t 5 -n 1 -c 2 --mem-per-cpu=100 --ntasks-per-core=1 --begin=now -d singleton
+#sbatch -J lower
+  #SBATCH -J indented
+echo "$SLURM_JOB_NAME was restarted ${SLURM_RESTART_COUNT-no} times"
+env | grep -E '^SLURM_(CPUS_|MEM_|NTASKS|NPROCS|NNODES|TASKS_|JOB_(USER|.ID|ACCOUNT|PARTITION|NUM|CPUS))' | sort
+"""
+    slurm, refab = both
+    for commands in both:
+        commands.output("scancel --me")
+        commands.submit("--wait", script)
+
+    assert _result(refab, "cat script.out") == _result(slurm, "cat script.out")

@@ -1,4 +1,7 @@
-"""The job files in ../shared/cases, each of which once gave a wrong result. Their README says what is expected."""
+"""The job files in ../shared/cases, each of which once gave a wrong result. Their README says what is expected.
+
+The case of MPI is in tests/sites/test_mpi_and_pytorch.py, because MPI listens on every address that it finds.
+"""
 
 import shutil
 import subprocess

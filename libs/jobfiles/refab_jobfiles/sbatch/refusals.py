@@ -27,7 +27,7 @@ _MULTIPLY_TASKS = ("sockets-per-node", "cores-per-socket", "threads-per-core", "
 """Slurm derives the number of tasks from these if the script gives none."""
 
 
-def check_options(options: SbatchOptions, is_on_several_nodes: bool) -> None:
+def check_options(options: SbatchOptions) -> None:
     """Call this last, because it skips the options that the reader or the `sbatch` command has used."""
     has_task_count = not options.given.keys().isdisjoint(("ntasks", "ntasks-per-node", "ntasks-per-gpu"))
     for option in options.unused():
@@ -36,6 +36,3 @@ def check_options(options: SbatchOptions, is_on_several_nodes: bool) -> None:
             raise place.error(f"--{option} is not supported; {_ADVICE[option]}")
         if option in _MULTIPLY_TASKS and not has_task_count and re.search("[2-9]|1[0-9]", value):
             raise place.error(f"--{option}: Refab does not know a node's sockets and cores; add --ntasks")
-    constraint, place = options.given.get("constraint", ("", None))
-    if place and is_on_several_nodes and re.fullmatch(r"\[.*\|.*\]", constraint):
-        raise place.error("--constraint: Refab cannot give all nodes the same one of several traits; name one")

@@ -78,10 +78,13 @@ def describe_batch_job(
     if context.overrides and context.node is None:
         raise first_line.error("a batch script has no variables of its own; set its environment with --env")
     job = _TaskBuilder(options, context, problems).task(first_line, text)
-    check_options(options, is_on_several_nodes=bool(job.fields["gang"]))
+    check_options(options)
     options.warn_of_unused()
     if re.fullmatch(r"\[.*\|.*\]", options.given.get("constraint", [""])[0]):
-        job.fields["tasks"]["most_nodes"] = 1  # On several nodes, all would need the same one of the traits.
+        # The brackets ask for the same one of the traits on all nodes, which is certain only on a single node.
+        if job.fields["gang"]:
+            raise options.place("constraint").error("--constraint: on several nodes, name just one of these traits")
+        job.fields["tasks"]["most_nodes"] = 1
     return job
 
 
