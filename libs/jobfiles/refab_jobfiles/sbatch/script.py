@@ -73,7 +73,7 @@ def describe_batch_job(
     path: Path, text: str, options: SbatchOptions, context: ReadContext, problems: Problems
 ) -> BatchJob:
     first_line = SourceLine(path, 1)
-    if len(os.fsencode(text)) > LONGEST_SCRIPT:
+    if len(text.encode(errors="surrogateescape")) > LONGEST_SCRIPT:
         raise first_line.error(f"the script is over {LONGEST_SCRIPT // 1000} kB; let a short one call it")
     if context.overrides and context.node is None:
         raise first_line.error("a batch script has no variables of its own; set its environment with --env")
