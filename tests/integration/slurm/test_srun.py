@@ -1,7 +1,8 @@
-"""`srun` in batch scripts, on one node and on several, with real workers."""
+"""`srun` and `salloc`, on one node and on several, with real workers."""
 
 import os
 import socket
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from refab_common.units import MIB
 from refab_slurm.steps.channel import connect
 from support.cluster import LocalCluster
+from support.slurm_commands import SlurmCommands
 from support.waiting import wait_until
 
 NODES = "nodes: [{name: n1, cpus: 4, memory: 4G, gpus: 2}, {name: n2, cpus: 4, memory: 4G, gpus: 2}]"
@@ -103,7 +105,7 @@ def test_a_step_that_fails_or_cannot_run_has_a_bad_status(run, nodes):
         srun --task-prolog=x echo ran; echo $?
         srun -n1 sh -c 'setsid sleep 600 & echo $! > pid'; kill -0 $(cat pid) 2>/dev/null; echo $?
     """
-    assert run(f"-N {nodes} -n 2", body) == ["4", "9", "138", "2", "1", "1", "1", "1"]
+    assert run(f"-N {nodes} -n 2", body) == ["4", "143", "138", "2", "1", "1", "1", "1"]
 
 
 @pytest.mark.parametrize("nodes", [1, 2])
@@ -182,3 +184,32 @@ def test_each_nodes_tasks_get_that_nodes_job_token_and_can_use_it(run):
     )
 
     assert len({line for line in lines if line.startswith("refabjob_")}) == 2
+
+
+def test_srun_outside_a_job_gets_one_which_ends_with_the_tasks_status(live, tmp_path):
+    slurm = SlurmCommands.of_refab(live, tmp_path)
+    line = "REFAB_SOME_TOKEN=x srun -J alone -N 2 -l sh -c 'echo $REFAB_NODE $(cat) $REFAB_SOME_TOKEN; exit 3'"
+    done = slurm.run(line, "text")
+    assert (sorted(done.stdout.splitlines()), done.returncode) == (["0: n1 text", "1: n2 text"], 3)
+    assert [(job.state, job.exit_code) for job in live.client.jobs(name="alone")] == [("failed", 3)]
+    assert slurm.run("srun -J never -N 3 --immediate=0 true").returncode == 1
+    assert [job.state for job in live.client.jobs(name="never")] == ["cancelled"]
+
+
+def test_the_job_of_salloc_runs_steps_and_ends_if_salloc_is_killed(live, tmp_path):
+    slurm = SlurmCommands.of_refab(live, tmp_path)
+    command = ["salloc", "-n2", "sh", "-c", "srun printenv SLURM_JOB_ID; read line"]
+    with subprocess.Popen(
+        command, env=slurm.env, cwd=tmp_path, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as salloc:
+        (job,) = {salloc.stdout.readline().decode().strip() for _ in range(2)}
+        assert live.client.job(job).state == "running"
+        salloc.kill()
+        live.await_state(job, "failed")
+
+
+def test_a_plain_gang_gets_the_variables_of_pytorch_unless_they_are_set(live):
+    command = ["sh", "-c", "echo $MASTER_ADDR $MASTER_PORT $RANK $PET_NODE_RANK $WORLD_SIZE $PET_NNODES"]
+    printed = live.refab("run", "--gang", 2, "--env", "WORLD_SIZE=8", "--", *command).stdout
+    port = printed.split()[1]
+    assert printed == f"127.0.0.1 {int(port)} 0 0 8 2\n127.0.0.1 {port} 1 1 8 2\n"

@@ -49,8 +49,7 @@ def run(arguments: list[str]) -> int:
     if refused := ONLY_OF_SBATCH & line.options.keys():
         raise BadInput(f"--{min(refused)} is an option of sbatch, and not of salloc")
     command = line.words or [os.environ.get("SHELL") or "/bin/sh"]
-    name = os.path.basename(command[0]) if line.words else "interactive"
-    with InteractiveJob("salloc", {"job-name": name} | line.options) as job:
+    with InteractiveJob("salloc", {"job-name": "interactive"} | line.options) as job:
         job.say(f"Granted job allocation {job.id}")
         job.status = _run_command(job, command, line.options)
         job.say(f"Relinquishing job allocation {job.id}")

@@ -53,14 +53,15 @@ class StepSupervisor:
         self._pmi = PmiServer(f"refab-{plan.id}", plan.ranks_by_node, self._reply_to_pmi)
         self._selector = selectors.PollSelector()  # Unlike epoll, it accepts a plain file as standard input.
         self._channels: dict[int, Channel] = {}
-        self._codes: dict[int, int] = {}
-        """The exit code of each task that has ended. It is the negative number of the signal if one ended it."""
+        self._codes: set[int] = set()
+        """The exit codes of the tasks that have ended. A task that a signal ended has the signal's negative number."""
         self._reading_nodes = {node for rank, node in plan.node_of_rank.items() if not plan.input_file(rank)}
         self._awaited_receipts: set[int] = set()
         self._is_input_open = True
         self._timers: dict[str, tuple[float, Callable[[], None]]] = {}
         self._has_failed = False
         """Whether `srun` has cut the step short, which must then not succeed whatever its tasks' codes are."""
+        self._has_killed = False
         self._was_interrupted = False
 
     def run(self) -> int:
@@ -76,7 +77,8 @@ class StepSupervisor:
             self._selector.register(self._channels[node], selectors.EVENT_READ, partial(self._receive, node))
         self._watch_input()
         if self._time_limit:
-            self._start_timer("limit", self._time_limit, self._end_at_time_limit)
+            problem = f"*** STEP {self._plan.id} CANCELLED DUE TO TIME LIMIT ***"
+            self._start_timer("limit", self._time_limit, partial(self._terminate, problem))
         with _raw_terminal(self._has_terminal and os.isatty(0)):
             while self._channels:
                 self._wait()
@@ -85,9 +87,9 @@ class StepSupervisor:
         return self._exit_status()
 
     def _exit_status(self) -> int:
-        """As in Slurm, the highest exit code wins. If there is none but 0, a signal gives 128 plus its number."""
-        highest, lowest = max(self._codes.values(), default=0), min(self._codes.values(), default=0)
-        return self._pmi.abort_status or max(highest, 0) or (128 - lowest if lowest < 0 else int(self._has_failed))
+        """As in Slurm, it is 128 plus the highest signal that has ended a task, or else the highest exit code."""
+        highest, lowest = max(self._codes, default=0), min(self._codes, default=0)
+        return self._pmi.abort_status or (128 - lowest if lowest < 0 else highest or int(self._has_failed))
 
     def _wait(self) -> None:
         deadline = min((at for at, _ in self._timers.values()), default=None)
@@ -162,17 +164,19 @@ class StepSupervisor:
 
     def _on_exit(self, node: int, message: Message) -> None:
         rank, code = message["rank"], message["code"]
-        self._codes[rank] = code
+        if self._has_killed and code == -signal.SIGKILL:
+            return  # The cause has been reported, and its status is more telling.
+        self._codes.add(code)
         if code:
             how = f"Exited with exit code {code}" if code > 0 else signal.strsignal(-code)
             report(f"error: {self._name_of(node)}: task {rank}: {how}")
         self._pmi.note_exit(rank)
         if code and self._kills_on_bad_exit:
-            self._kill(f"Terminating StepId={self._plan.id}")
+            self._terminate(f"Terminating StepId={self._plan.id}")
         self._check_mpi()
         if self._wait_seconds:
             problem = f"First task exited {self._wait_seconds}s ago"
-            self._start_timer("wait", self._wait_seconds, partial(self._kill, problem))
+            self._start_timer("wait", self._wait_seconds, partial(self._terminate, problem))
 
     def _on_done(self, node: int, message: Message) -> None:
         self._selector.unregister(self._channels[node])
@@ -183,16 +187,17 @@ class StepSupervisor:
         self._on_done(node, message)
         self._kill(f"the connection to the tasks on {self._name_of(node)} is lost")
 
-    def _kill(self, problem: str) -> None:
+    def _terminate(self, problem: str) -> None:
         if not self._has_failed:
             self._has_failed = True
             report(f"error: {problem}")
-            self._signal_tasks(signal.SIGKILL)
+            self._signal_tasks(signal.SIGTERM, KILL_WAIT_SECONDS)
 
-    def _end_at_time_limit(self) -> None:
-        self._has_failed = True
-        report(f"error: *** STEP {self._plan.id} CANCELLED DUE TO TIME LIMIT ***")
-        self._signal_tasks(signal.SIGTERM, KILL_WAIT_SECONDS)
+    def _kill(self, problem: str) -> None:
+        if not self._has_killed:
+            self._has_failed = self._has_killed = True
+            report(f"error: {problem}")
+            self._signal_tasks(signal.SIGKILL)
 
     def _signal_tasks(self, number: int, kill_after: float | None = None, is_forwarded: bool = False) -> None:
         for channel in self._channels.values():

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from math import inf
 
 from refab_common.job_environment.defaults import JOB_TMPDIR, THREAD_DEFAULTS
 from refab_common.system.interfaces import interface_with
@@ -244,7 +245,8 @@ class TaskRunner:
         number = message["number"]
 
         def deliver() -> None:
-            if self._signalled_at.get(number, -SAME_SIGNAL_SECONDS) + SAME_SIGNAL_SECONDS <= time.monotonic():
+            is_recent = time.monotonic() - self._signalled_at.get(number, -inf) < SAME_SIGNAL_SECONDS
+            if not (message["is_forwarded"] and is_recent):
                 _signal_descendants(number)
                 if message["kill_after"]:
                     self._after(message["kill_after"], partial(_signal_descendants, signal.SIGKILL))
