@@ -117,6 +117,14 @@ class ExecCommands:
         return is_blamed
 
 
+def _as_a_batch_script_sees(variables: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """A batch script puts Refab's Slurm commands on its PATH as it starts, so that it never runs those of Slurm."""
+    if b"REFAB_SLURM_PATH" not in variables:
+        return variables
+    visible = {name: value for name, value in variables.items() if name not in (b"REFAB_SCRIPT", b"REFAB_SLURM_PATH")}
+    return visible | {b"PATH": variables[b"REFAB_SLURM_PATH"] + b":" + variables[b"PATH"]}
+
+
 def _run_fork(kept_descriptor: int, work: Callable[[], None]) -> NoReturn:
     """Gives up the launcher's files, above all its lock on the journal. It never returns into the launcher's code."""
     try:
@@ -188,7 +196,7 @@ class Supervisor:
     def _spawn(self, files: FileActions) -> int:
         request, job = self._request, self._context
         wrapper = job.program.command[: -request.replaced_words] if request.replaced_words else []
-        variables = job.variables
+        variables = _as_a_batch_script_sees(job.variables)
         if request.size:
             variables = variables | {b"TERM": os.fsencode(request.term or "xterm")}
         with acting_as(job.user, to_spawn=True):
