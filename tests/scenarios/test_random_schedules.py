@@ -6,9 +6,11 @@ from refab_accelerator.domain.loader import Loader
 from refab_accelerator.domain.planner import Planner
 from refab_common.bus.wire import Span
 from refab_common.contracts.resources import WholeRegion
+from refab_common.reservation_index import ReservationIndex
 from refab_common.tree import NodeInfo
 from refab_inventory.domain.core import InventoryCore
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys
+from refab_scheduler.domain.updates.commands import JobUpdates
 from refab_simulator.cluster import MemoryCluster
 from refab_worker.domain.core import WorkerCore
 from refab_worker.domain.devices import DeviceState
@@ -72,6 +74,8 @@ SABOTAGE = {
         (DeviceState, "inspected", trusting_the_job),
         (DeviceState, "region_checked", always(None)),
     ],
+    "a job was given booked resources": [(ReservationIndex, "in_the_way", always([]))],
+    "an accepted update was lost": [(JobUpdates, "_apply", always(None))],
 }
 
 
