@@ -130,13 +130,31 @@ def test_an_eviction_waits_for_the_warning_within_a_bound_also_across_a_restart(
     assert [event.job for event in cluster.published(events.JobEvictionRequested)] == ["1"]
 
 
-def test_a_warning_does_not_put_off_an_advance_reservation(cluster):
+@pytest.mark.parametrize(
+    ("signal", "notice", "warning", "grace"),
+    [("USR1@60s", 1000, 60, 30), ("USR1@1h", 1000, 120, 30), ("USR1@60s", 80, 60, 20), ("USR1@60s", 20, 15, 5)],
+)
+def test_a_warning_comes_early_enough_not_to_put_off_an_advance_reservation(cluster, signal, notice, warning, grace):
     cluster.add_node("n1")
-    cluster.submit(signal="USR1@1h")
-    reservation = cluster.add_reservation("class", start=cluster.now + 1000, duration=100, nodes=["n1"])
-    cluster.advance(1000)
-    (recall,) = cluster.published(events.JobsRecallRequested)
-    assert (recall.warning > 0, recall.warning + recall.grace, cluster.running()) == (True, reservation.grace, [])
+    warned, other = cluster.submit(signal=signal), cluster.submit()
+    cluster.add_reservation("class", start=cluster.now + notice, duration=100, nodes=["n1"])
+    cluster.restart("scheduler")
+    cluster.advance(notice - warning - grace)
+    first = cluster.published(events.JobsRecallRequested)[0]
+    assert (first.warning, first.grace) == (warning, grace)
+    assert cluster.running() == ([warned, other] if notice > 30 else [warned])
+    cluster.advance(warning)
+    assert cluster.running() == []
+
+
+def test_an_evictable_job_that_exits_after_its_warning_does_not_start_again_before_the_reservation(cluster):
+    cluster.add_node("n1")
+    job = cluster.submit(signal="USR1@60s", evictable=True)
+    cluster.add_reservation("class", start=1000, duration=100, nodes=["n1"])
+    cluster.advance(920)
+    cluster.finish(job, 0)
+    cluster.advance(500)
+    assert (cluster.job(job).attempt_count, starts(cluster)[job]) == (2, 1100)
 
 
 @pytest.mark.parametrize(("ending", "state"), [("exit", "pending"), ("requeue", "pending"), ("cancel", "cancelled")])

@@ -1,11 +1,13 @@
 """Advance reservations on a real cluster: the guide's commands, and what each role may do."""
 
+import json
 from pathlib import Path
 
 import pytest
 
 from refab import Client
 from refab_common.errors import Forbidden, Refused
+from refab_gateway.events.event_text import describe_event
 from support.cluster import LocalCluster
 from support.tutorial import follow_tutorial
 
@@ -55,3 +57,10 @@ def test_roles_and_limits_decide_who_books_uses_and_removes_a_reservation(tmp_pa
         refusal = local.refab("rescue", job, check=False)
         assert (refusal.returncode, "mine was removed" in refusal.stderr) == (1, True)
         assert local.refab("rescue", job, "--reset", "reservation").returncode == 0
+
+        exported = map(json.loads, local.refab("events", "export", "--node", "n1").stdout.splitlines())
+        assert [describe_event(event) for event in exported if event["type"].startswith("reservation-")] == [
+            "reservation mine is booked",
+            "reservation mine: it has started",
+            "reservation mine is over",
+        ]

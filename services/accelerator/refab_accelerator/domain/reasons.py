@@ -11,7 +11,7 @@ from refab_accelerator.domain.choices import LoadChooser
 from refab_accelerator.domain.fleet import Fleet
 from refab_accelerator.domain.planner import Planner
 from refab_accelerator.domain.records import Demand, Load
-from refab_accelerator.domain.supply import images_offering, jobs_served
+from refab_accelerator.domain.supply import Supply, admits, images_offering, jobs_served
 from refab_common.contracts.base import Reason, rfc3339
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image
@@ -45,7 +45,22 @@ def explain(demand: Demand, planner: Planner, catalogue: Iterable[Image]) -> Rea
         return Reason(code="regions-busy", message=message)
     if len(planner.supply.booked.usable(needs, planner.supply.regions)) < len(planner.supply.regions):
         return None  # The scheduler names the advance reservation that is in the way.
-    return _explain_no_device(needs, planner.chooser, images)
+    return _explain_set_aside(demand, planner.supply, images) or _explain_no_device(needs, planner.chooser, images)
+
+
+def _explain_set_aside(demand: Demand, supply: Supply, images: list[Image]) -> Reason | None:
+    """Returns a reason if a node could be programmed for the job, but a reservation needs what is free there."""
+    needs = demand.needs
+    for node in demand.excluded:
+        if not any(region.current.device.accepts(image) for region in supply.by_node.get(node, ()) for image in images):
+            continue
+        node_info = supply.fleet.node_infos[node]
+        suits = admits(node_info.node, needs.require, needs.tolerate) and node_info.lump_room(needs)
+        if suits and (in_the_way := supply.booked.index.in_the_way(node, needs, supply.booked.now)):
+            first = in_the_way[0]
+            message = f"the reservation {first.name} needs what is free on {node} {first.describe_span()}"
+            return Reason(code="advance-reservation", message=message)
+    return None
 
 
 def _explain_load(load: Load, fleet: Fleet) -> Reason:

@@ -48,6 +48,11 @@ _TEMPLATES = {
     "allocation-close-requested": "{allocation} gets no more jobs",
     "allocation-closed": "{allocation} has no process left",
     "allocation-released": "{allocation} is free",
+    "reservation-added": "reservation {reservation} is booked",
+    "reservation-changed": "reservation {reservation}",
+    "reservation-ended": "reservation {reservation} is over",
+    "reservation-load-estimated": "reservation {name} needs {seconds:.3g} s to load its image",
+    "reservation-load-failed": "the image of reservation {name} does not load on {device}",
 }
 
 

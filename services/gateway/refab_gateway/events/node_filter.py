@@ -3,6 +3,7 @@
 from typing import Any
 
 _LEAVES_THE_NODE = ("job-finished", "job-requeued", "job-held", "jobs-returned")
+_ABOUT_A_RESERVATION = ("reservation-added", "reservation-changed", "reservation-ended")
 
 
 class NodeFilter:
@@ -24,11 +25,17 @@ class NodeFilter:
         node = data.get("node")
         if isinstance(node, dict):
             return node["name"] == self._node and self._is_relevant_change(kind, node)
+        if kind in _ABOUT_A_RESERVATION:
+            return self._is_booked(data["reservation"])
         if self._is_about_its_jobs(kind, data):
             return True
         if region := data.get("region"):
             return bool(region["node"] == self._node and self._device in (None, region["device"]))
         return not self._device and (node == self._node or event["source"].startswith(f"worker:{self._node}/"))
+
+    def _is_booked(self, reservation: dict[str, Any]) -> bool:
+        here = [device["name"] for device in reservation["devices"] if device["node"] == self._node]
+        return self._node in reservation["nodes"] or any(self._device in (None, name) for name in here)
 
     def _is_relevant_change(self, kind: str, node: dict[str, Any]) -> bool:
         """An event that describes the whole node concerns a device only if it or the node's state has changed."""

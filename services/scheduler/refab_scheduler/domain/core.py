@@ -109,7 +109,7 @@ class SchedulerCore(Core):
 
     def _add_reservation_parts(self) -> None:
         table = self.advance_reservations
-        evictions = ReservationEvictions(self, table, self.allocations, self._outcomes)
+        evictions = ReservationEvictions(self, table, self.allocations, self._outcomes, self.store, self.settings)
         of_cluster = (self._node_records, self._catalogue, self.namespaces)
         of_jobs = (self.queues, self.store, self.allocations, self._actions, self._pending)
         parts = (*of_cluster, *of_jobs)
@@ -138,7 +138,7 @@ class SchedulerCore(Core):
         allocations.reindex(self._nodes, self.advance_reservations)
         self._job_commands.reindex(self._dependencies, self._nodes)
         self._updates.reindex(self._dependencies.start_times, order)
-        demand = DemandReporter(self, queues, self._nodes, cycles, catalogue, plugins)
+        demand = DemandReporter(self, queues, self._nodes, cycles, catalogue, plugins, self.advance_reservations)
         self._pass = SchedulingPass(self, queues, allocations, order, cycles, demand, catalogue, pending, plugins)
         self._dispatcher = Dispatcher(self, store, allocations, order, catalogue, pending, settings)
         self._taints = TaintEvictions(self, allocations, self._outcomes, self.namespaces, settings)

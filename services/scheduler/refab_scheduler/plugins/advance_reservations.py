@@ -80,7 +80,7 @@ class ReservationFilter(Plugin):
             return Rejection(message, "it can start there once the reservation is over")
         reason = "its time limit is too long" if shape.time_limit else "it has no time limit"
         advice = f"it can start there after the reservation, or before if it ends by {format_time(first.free_at)}"
-        if self.cluster.now < first.evict_at and shape.rerun:
+        if self.cluster.now < first.evict_at and shape.rerun and not first.jobs_warned:
             advice += " or is --evictable"
         change = Change(f"--time {format_duration(limit)}", {"time_limit": limit})
         return Rejection(f"{message}, and {reason}", advice, change=change)

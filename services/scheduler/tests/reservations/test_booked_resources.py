@@ -281,3 +281,42 @@ def test_an_update_moves_some_jobs_of_an_array_into_it_and_only_those_end_with_i
     assert lab.running() == ["1.1"]
     lab.advance(HOUR)
     assert (lab.job("1.1").state, lab.running()) == ("cancelled", ["1.2"])
+
+
+@pytest.mark.parametrize("loaded", [None, "zip"])
+@pytest.mark.parametrize("booked", ["n1/fpga0", "n1/gpu0"])
+def test_an_image_is_loaded_elsewhere_if_a_nodes_free_cpus_are_set_aside(cluster, booked, loaded):
+    cluster.add_image("zip", GZIP)
+    cluster.add_image("sha", {"sha256": 1})
+    cluster.add_node("n1", cpus=4, gpus=1, devices=[fpga("fpga0"), fpga("fpga1", loaded=loaded)])
+    cluster.submit(cpus=2)
+    cluster.add_node("n2", cpus=4, devices=[fpga(loaded="sha")])
+    cluster.add_reservation("class", HOUR, HOUR, devices=[booked], cpus=2)
+    job = cluster.submit(functions=GZIP)
+    cluster.advance(60)
+    assert (job in cluster.running(), cluster.loads[-1:] and cluster.loads[-1].region.node) == (True, "n2")
+
+
+@pytest.mark.parametrize("booked", ["n1/fpga0", "n1/gpu0"])
+def test_a_job_that_waits_for_cpus_that_are_set_aside_is_told_so_and_gets_the_next_free_one(cluster, booked):
+    cluster.add_image("zip", GZIP)
+    cluster.add_node("n1", cpus=4, gpus=1, devices=[fpga("fpga0"), fpga("fpga1")])
+    other = cluster.submit(cpus=2)
+    cluster.add_reservation("class", HOUR, HOUR, devices=[booked], cpus=2)
+    job = cluster.submit(functions=GZIP)
+    cluster.advance(60)
+    assert "the reservation class" in cluster.why(job).message
+    cluster.finish(other, 0)
+    cluster.advance(60)
+    assert cluster.running() == [job]
+
+
+def test_a_gang_with_one_member_in_its_way_is_evicted_whole(cluster):
+    for name in ("n1", "n2"):
+        cluster.add_node(name, cpus=1)
+    gang = cluster.submit(gang=2, signal="USR1@60s")
+    cluster.add_reservation("class", HOUR, HOUR, nodes=["n2"])
+    cluster.advance(HOUR - 90)
+    assert sorted(evicted(cluster)) == [f"{gang}.0", f"{gang}.1"]
+    cluster.advance(2 * HOUR)
+    assert (starts(cluster)[f"{gang}.0"], starts(cluster)[f"{gang}.1"]) == (2 * HOUR, 2 * HOUR)

@@ -47,6 +47,23 @@ def test_it_books_nodes_named_devices_or_a_number_of_a_type(lab):
     assert [held(lab, name) for name in ("named", "typed", "gpu")] == [["n2/fpga1"], ["n2/fpga0"], ["n2/gpu0"]]
 
 
+def test_a_number_of_a_type_prefers_a_node_that_has_no_wall_time(cluster):
+    cluster.add_node("a-pilot", devices=[fpga()], ends_at=10 * HOUR)
+    cluster.add_node("n1", devices=[fpga()])
+    cluster.add_reservation("class", HOUR, HOUR, device_type="emu")
+    assert held(cluster, "class") == ["n1/fpga0"]
+
+
+def test_a_name_that_is_used_again_is_closed_to_the_users_of_the_earlier_reservation(lab):
+    lab.add_reservation("class", 0, HOUR, nodes=["n1"])
+    earlier = lab.submit(reservation="class")
+    lab.remove_reservation("class")
+    lab.add_reservation("class", lab.now, HOUR, nodes=["n2"], users=["bob"])
+    assert (lab.job(earlier).state, lab.reservations()["class"].nodes) == ("cancelled", ("n2",))
+    with pytest.raises(Refused, match="for other users"):
+        lab.submit(reservation="class")
+
+
 def test_a_number_of_a_type_gets_the_cards_that_have_no_job(lab):
     lab.submit(device_type="emu")
     lab.add_reservation("class", HOUR, HOUR, device_type="emu", count=3)

@@ -109,6 +109,8 @@ class AdvanceReservation(Model):
     """For how many seconds before `free_at` the jobs in its way are asked to stop."""
     load_seconds: float = 0
     """The time that is allowed for loading its image."""
+    jobs_warned: bool = False
+    """Whether a job has had its warning signal ahead of the grace. Being evictable then lets no job start on it."""
     release_after: float
     added_at: Time
     started_at: Time | None = None
@@ -159,7 +161,7 @@ class AdvanceReservation(Model):
     def last_start_for(self, shape: Shape) -> float:
         """Until when a job that is not its own may start on its resources. It is negative if that never may."""
         in_time = self.free_at - START_MARGIN_SECONDS - shape.time_limit if shape.time_limit else -1
-        return max(in_time, self.evict_at) if shape.evictable else in_time
+        return max(in_time, self.evict_at) if shape.evictable and not self.jobs_warned else in_time
 
     def describe_span(self) -> str:
         return f"from {format_time(self.start)} to {format_time(self.end)}"

@@ -13,7 +13,7 @@ class ReservationAdded(Event, wire_type="reservation-added"):
 class ReservationChanged(Event, wire_type="reservation-changed"):
     """An advance reservation has a new state, other devices, or another time for loading its image.
 
-    The reason's code is `preparing`, `started`, `devices-changed`, `load-estimated` or `load-failed`.
+    The reason's code is `jobs-warned`, `preparing`, `started`, `devices-changed`, `load-estimated` or `load-failed`.
     """
 
     reservation: AdvanceReservation

@@ -25,9 +25,6 @@ from refab_scheduler.domain.settings import SchedulerSettings
 MAX_LOSSES = 5
 """A job that takes its launcher or node down each time must not do so for ever."""
 
-WARNING_SHARE_OF_GRACE = 0.75
-"""If an eviction cannot be put off, a warning takes at most this much of the grace. The rest follows SIGTERM."""
-
 NOT_ITS_FAULT = ("lost", "interrupted", "evicted")
 """After these outcomes a job runs again without using up a retry."""
 NEEDS_A_PERSON = ("no-unix-user", "missing-folder", "missing-input", "undelivered")
@@ -125,20 +122,24 @@ class AttemptOutcomes:
         return len(suspended)
 
     def evict(
-        self, allocations: list[LiveAllocation], reason: Reason, grace: float | None = None, is_timed: bool = False
+        self,
+        allocations: list[LiveAllocation],
+        reason: Reason,
+        grace: float | None = None,
+        longest_warning: float | None = None,
     ) -> None:
         """End the jobs on these allocations, and give them no others. The jobs run again without using up a retry.
 
-        The time of a job's warning signal comes before the grace. If the eviction `is_timed`, it has to be over when
-        the grace is, so the warning takes a part of the grace instead.
+        The time of a job's warning signal comes before the grace. `longest_warning` replaces the setting that limits
+        that time.
         """
         jobs = [job for allocation in allocations for job in allocation.jobs.values()]
-        self._evict_jobs(jobs, reason, grace, is_timed)
+        self._evict_jobs(jobs, reason, grace, longest_warning)
         for allocation in allocations:
             self._allocations.mark_evicted(allocation)
 
     def _evict_jobs(
-        self, jobs: list[JobRecord], reason: Reason, grace: float | None = None, is_timed: bool = False
+        self, jobs: list[JobRecord], reason: Reason, grace: float | None = None, longest_warning: float | None = None
     ) -> None:
         """A member of a gang takes the other members with it."""
         chosen = {job.id: job for job in jobs}
@@ -156,12 +157,8 @@ class AttemptOutcomes:
             warning = self._store.submission_of(job).spec.warning_signal
             # A gang that has lost a member cannot save its state any more.
             if warning and reason.code != GANG_BROKEN:
-                seconds = min(warning.seconds, self._settings.longest_eviction_warning)
-                grace_left = grace
-                if is_timed and grace is not None:
-                    seconds = min(seconds, grace * WARNING_SHARE_OF_GRACE)
-                    grace_left = grace - seconds
-                self._allocations.recall([job], stop=True, grace=grace_left, warning=seconds)
+                longest = self._settings.longest_eviction_warning if longest_warning is None else longest_warning
+                self._allocations.recall([job], stop=True, grace=grace, warning=min(warning.seconds, longest))
             else:
                 unwarned.append(job)
         self._allocations.recall(unwarned, stop=True, grace=grace)

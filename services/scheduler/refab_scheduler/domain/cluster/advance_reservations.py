@@ -140,6 +140,12 @@ class AdvanceReservations:
             draft.describe(self.usable_part(node_info.node, shape, sharing))
         return draft
 
+    def withholds_room(self, node_info: NodeInfo, shape: Shape) -> bool:
+        """Whether the node has the CPUs, memory and GPUs for the job only if those of reservations are counted."""
+        if shape.reservation or not node_info.lump_room(shape):
+            return False
+        return not self.draft(node_info, shape).lump_room(shape)
+
     def allows(self, node_info: NodeInfo, allocation: Allocation, shape: Shape, wait: float = 0) -> bool:
         """Whether an allocation that exists may start a job after `wait` seconds."""
         if not self.restricts(allocation.node, shape, wait):

@@ -9,6 +9,7 @@ from refab.plugins import Cycle, Mask, Rejection
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.core import Core
+from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations
 from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
 from refab_scheduler.domain.cluster.node_cache import NodeCache
 from refab_scheduler.domain.framework import FAULTS, Plugins
@@ -37,6 +38,7 @@ class DemandReporter:
     _cycles: CycleRunner
     _catalogue: ImageCatalogue
     _plugins: Plugins
+    _reservations: AdvanceReservations
     _failures: dict[str, tuple[Cycle, Rejection | None]] = field(default_factory=dict)
     _announced_caps: tuple[events.NodeCap, ...] | None = None
 
@@ -109,10 +111,15 @@ class DemandReporter:
         return bool(caps or (deferred and deferred.code == NODE_CAP))
 
     def _excluded_nodes(self, cycle: Cycle) -> tuple[str, ...]:
-        """The ready nodes with regions on which a load would not help, because a filter rules them out."""
+        """The ready nodes with regions on which a load would not help, because of a filter or a reservation."""
         excluded = (self._nodes.ready * self._nodes.regions).astype(bool)
         if cycle.loadable is not None:
             excluded &= ~cycle.loadable
+        # The accelerator counts a node's free CPUs and memory, but not which of them a reservation sets aside.
+        for node in self._reservations.index.by_node.keys() & self._nodes.row.keys():
+            row = self._nodes.row[node]
+            if self._nodes.regions[row] and self._reservations.withholds_room(self._nodes[node], cycle.shape):
+                excluded[row] = True
         return tuple(host.node.name for host in compress(self._nodes.hosts, excluded.tolist()))
 
 

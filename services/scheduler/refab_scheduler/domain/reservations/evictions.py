@@ -10,10 +10,15 @@ from refab_common.units import format_time
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.attempts.outcomes import AttemptOutcomes
 from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservations, unused_part
+from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.queues import LiveAllocation
+from refab_scheduler.domain.settings import SchedulerSettings
 
 SHORTEST_GRACE_SECONDS = 5.0
 """An evicted job gets this long to stop, even if a reservation that was added at short notice must wait for it."""
+
+WARNING_SHARE_AT_SHORT_NOTICE = 0.75
+"""If too little time is left for a job's warning and the grace, the warning may take this much of it."""
 
 
 @dataclass(eq=False, repr=False)
@@ -24,15 +29,41 @@ class ReservationEvictions:
     _reservations: AdvanceReservations
     _allocations: AllocationTable
     _outcomes: AttemptOutcomes
+    _store: JobStore
+    _settings: SchedulerSettings
 
-    def clear(self, reservation: AdvanceReservation) -> None:
+    def clear(self, reservation: AdvanceReservation) -> tuple[bool, list[float]]:
+        """Evicts the jobs whose time has come. Returns whether there were any, and when to call this again.
+
+        A job with a warning signal is evicted earlier than the others, by the time of its warning.
+        """
+        earliest = reservation.evict_at - self._settings.longest_eviction_warning
+        if self._core.now < earliest:
+            return False, [earliest]
         nodes = [node for node in reservation.all_nodes if node in self._allocations.nodes.row]
-        if victims := [victim for node in nodes for victim in self._victims(reservation, node)]:
-            grace = min(reservation.grace, max(SHORTEST_GRACE_SECONDS, reservation.free_at - self._core.now))
-            message = (
-                f"evicted for the reservation {reservation.name}, which starts at {format_time(reservation.start)}"
-            )
-            self._outcomes.evict(victims, Reason(code="advance-reservation", message=message), grace, is_timed=True)
+        victims = [victim for node in nodes for victim in self._victims(reservation, node)]
+        later = []
+        for victim in victims:
+            warning = self._warning_seconds(victim)
+            if (due := reservation.evict_at - warning) <= self._core.now:
+                self._evict(victim, reservation, warning)
+            else:
+                later.append(due)
+        return len(later) < len(victims), later
+
+    def _warning_seconds(self, allocation: LiveAllocation) -> float:
+        """How long before SIGTERM the allocation's running job wants its warning signal, or 0 if it has none."""
+        warning = self._store.submission_of(next(iter(allocation.jobs.values()))).spec.warning_signal
+        return min(warning.seconds, self._settings.longest_eviction_warning) if warning else 0
+
+    def _evict(self, allocation: LiveAllocation, reservation: AdvanceReservation, warning: float) -> None:
+        """The reservation must start on time, so at short notice the warning and the grace share what is left."""
+        time_left = max(SHORTEST_GRACE_SECONDS, reservation.free_at - self._core.now)
+        if time_left < warning + reservation.grace:
+            warning = min(warning, max(time_left - reservation.grace, time_left * WARNING_SHARE_AT_SHORT_NOTICE))
+        grace = min(reservation.grace, time_left - warning)
+        message = f"evicted for the reservation {reservation.name}, which starts at {format_time(reservation.start)}"
+        self._outcomes.evict([allocation], Reason(code="advance-reservation", message=message), grace, warning)
 
     def _victims(self, reservation: AdvanceReservation, node: str) -> list[LiveAllocation]:
         """The jobs on its devices, and then others until the CPUs and memory that it sets aside are free."""

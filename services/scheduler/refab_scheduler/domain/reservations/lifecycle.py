@@ -76,12 +76,21 @@ class ReservationLifecycle:
             self._advance(name)
         for name in list(self._reservations.index.by_name):
             self._replace_failed_devices(self._reservations.find(name))
-        for reservation in self._reservations.index.by_name.values():
-            if reservation.evict_at <= now:
-                self._evictions.clear(reservation)
-        deadlines = (at for one in self._reservations.index.by_name.values() for at in self._deadlines(one))
+        deadlines = []
+        for name in list(self._reservations.index.by_name):
+            deadlines += self._evict_jobs(self._reservations.find(name))
+        deadlines += [at for one in self._reservations.index.by_name.values() for at in self._deadlines(one)]
         self.next_deadline = min((at for at in deadlines if at > now), default=None)
         self._needs_review = False
+
+    def _evict_jobs(self, reservation: AdvanceReservation) -> list[float]:
+        """Returns the times of later evictions."""
+        has_evicted, later = self._evictions.clear(reservation)
+        if has_evicted and self._core.now < reservation.evict_at and not reservation.jobs_warned:
+            # Otherwise an evictable job that exits after its warning would start again in the same place.
+            message = "jobs that are in its way are being warned of their eviction"
+            self._change(reservation, "jobs-warned", message, jobs_warned=True)
+        return later
 
     def _deadlines(self, reservation: AdvanceReservation) -> list[float]:
         deadlines = [reservation.evict_at, reservation.free_at, reservation.start, reservation.end]

@@ -128,11 +128,14 @@ class ResourceSelector:
             return False
         return not self._conflict(device, kept, start, end)
 
-    def _cost(self, device: BookedDevice) -> tuple[bool, bool, str, str]:
-        """Prefers nodes that any job may use, and then devices from which no job would have to be evicted."""
+    def _cost(self, device: BookedDevice) -> tuple[bool, bool, bool, str, str]:
+        """Prefers nodes that any job may use, then nodes that stay, and then devices that have no job to evict.
+
+        A node with an end is usually a pool's, and leaves even earlier if it is idle.
+        """
         node_info = self.cache[device.node]
         is_busy = any(device.name in one.device_names for one in node_info.allocations.values())
-        return bool(node_info.node.taints), is_busy, device.node, device.name
+        return bool(node_info.node.taints), node_info.node.ends_at is not None, is_busy, device.node, device.name
 
     # What exists, and what is in service
 
