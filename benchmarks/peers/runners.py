@@ -30,6 +30,7 @@ class Peer(NamedTuple):
 
 SPAWN_LOOP = Peer("a bare spawn loop", "spawn_loop")
 PARSL = Peer("Parsl", "parsl_htex", partial(from_pypi, "parsl==2026.10.26"))
+PARSL_CALLS = PARSL._replace(module="parsl_calls")
 DASK = Peer("Dask", "dask_distributed", partial(from_pypi, "distributed==2026.11.0"))
 HYPERQUEUE = Peer("HyperQueue", "hyperqueue_local", partial(from_pypi, "hyperqueue==0.27.0"))
 HUEY = Peer("Huey", "huey_sqlite", partial(from_pypi, "huey==3.5.4"))

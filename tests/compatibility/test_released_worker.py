@@ -8,6 +8,7 @@ import psutil
 import pytest
 from compatibility import released
 
+from refab import Executor
 from refab_replay.engine import Replay
 from refab_replay.outcome import Outcome
 from support.cluster import LocalCluster
@@ -88,6 +89,14 @@ def test_entering_one_of_its_jobs_is_refused_with_the_advice_to_upgrade(cluster)
     refused = cluster.refab("exec", id, "--", "true", check=False)
     cluster.client.cancel(id)
     assert (refused.returncode, "upgrade that worker" in refused.stderr) == (1, True)
+
+
+def test_it_is_never_given_a_python_call(cluster):
+    with Executor(cluster.client, folder="/") as pool:
+        future = pool.submit(abs, -1)
+        wait_until(lambda: "call Python functions" in cluster.refab("why", future.job_id).stdout, "the explanation")
+        assert future.cancel()
+    assert not cluster.client.job(future.job_id).attempts
 
 
 def test_it_ends_a_job_that_is_cancelled(cluster):

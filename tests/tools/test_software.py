@@ -5,13 +5,15 @@ import os
 import re
 import shutil
 import subprocess
+import sys
+import sysconfig
 from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
 import pytest
 
-from refab import Client
+from refab import Client, Executor
 from refab_common.units import MIB
 from support.cluster import LocalCluster
 from support.entering import first_line, running
@@ -155,3 +157,30 @@ def test_a_conda_environment_is_activated_and_a_missing_one_fails_the_job(local,
         assert local.client.exec(id, ["tool", "entered"]).stdout == f"entered ran {prefix}\n".encode()
     job = run(local, ["touch", "bare"], conda="absent", folder=tmp_path)
     assert (job.exit_code, os.listdir(tmp_path)) == (127, [])
+
+
+def test_python_calls_in_a_conda_environment_share_an_interpreter(local, tmp_path):
+    subprocess.run(["micromamba", "create", "-qy", "--offline", "-n", "calls"], env=local.env, check=True)
+    prefix = Path(local.env["MAMBA_ROOT_PREFIX"], "envs/calls")
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", prefix], check=True)
+
+    with Executor(local.client, conda="calls", cpus=2, folder=tmp_path / "absent") as pool:
+        found = list(pool.map(lambda _: (sys.prefix, os.environ["CONDA_PREFIX"], os.getppid()), range(3)))
+
+    assert found == [(str(prefix), str(prefix), found[0][2])] * 3
+
+
+@pytest.mark.skipif("TEST_CONTAINER_RUNTIME" in os.environ, reason="only Apptainer runs Python calls")
+def test_python_calls_run_in_a_container(local, image, tmp_path):
+    root = shutil.copytree(image, tmp_path / "image")
+    python, library = os.path.realpath(sys.executable), Path(sysconfig.get_path("stdlib"))
+    unneeded = shutil.ignore_patterns("site-packages", "test", "config-*", "__pycache__")
+    shutil.copytree(library, root / library.relative_to("/"), ignore=unneeded)
+    linked = subprocess.run(["ldd", python, *library.glob("lib-dynload/*.so")], capture_output=True, text=True).stdout
+    for path in {python, *map(os.path.normpath, re.findall(r"(/\S+) \(", linked))}:
+        (root / path[1:]).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(path, root / path[1:])
+
+    with Executor(local.client, container=str(root), python=python, folder=tmp_path / "absent") as pool:
+        assert list(pool.map(lambda path: Path(path).read_text(), ["/whose"] * 2)) == ["the image's\n"] * 2
+        assert isinstance(pool.submit(divmod, 1, 0).exception(), ZeroDivisionError)

@@ -9,6 +9,10 @@ if TYPE_CHECKING:
     from refab.channel import Channel
     from refab.client import Client, OutputLost
     from refab.devices import DeviceError, JobDevice, call_function, job_devices
+    from refab.futures.errors import CallFailed
+    from refab.futures.executor import Executor
+    from refab.futures.future import JobFuture
+    from refab.futures.joblib_registration import register_joblib_backend
     from refab.job_list import JobList
     from refab.port_forward import PortForward
     from refab.workflow import Workflow
@@ -19,13 +23,16 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncClient",
     "BadInput",
+    "CallFailed",
     "Channel",
     "Client",
     "DeviceError",
+    "Executor",
     "Forbidden",
     "ImageConfig",
     "Job",
     "JobDevice",
+    "JobFuture",
     "JobList",
     "JobSpec",
     "NotFound",
@@ -39,6 +46,7 @@ __all__ = [
     "Workflow",
     "call_function",
     "job_devices",
+    "register_joblib_backend",
 ]
 
 _MODULES = {
@@ -53,6 +61,10 @@ _MODULES = {
     "JobList": "refab.job_list",
     "OutputLost": "refab.client",
     "PartlySubmitted": "refab.calls.submitting",
+    "CallFailed": "refab.futures.errors",
+    "Executor": "refab.futures.executor",
+    "JobFuture": "refab.futures.future",
+    "register_joblib_backend": "refab.futures.joblib_registration",
     "Workflow": "refab.workflow",
     "ImageConfig": "refab_common.contracts.cluster",
     "Job": "refab_common.contracts.jobs",

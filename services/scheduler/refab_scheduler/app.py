@@ -15,6 +15,7 @@ from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests import scheduler as requests
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.requests.job_tokens import GetRunningAttempt, RunningAttempt
+from refab_common.contracts.requests.python_calls import AwaitCalls, CallChanges
 from refab_common.contracts.requests.queue import ListQueue, QueuePage
 from refab_common.contracts.reservations import ListReservations, Reservations
 from refab_common.contracts.transfers import GetAssignedJob, ListListingsInUse
@@ -34,6 +35,7 @@ from refab_scheduler.adapters.search import Search
 from refab_scheduler.domain.allocations.early import BusDisconnected
 from refab_scheduler.domain.core import SchedulerCore
 from refab_scheduler.domain.jobs.image_reads import ReadImageFile
+from refab_scheduler.domain.queries.python_calls import CallQuery
 from refab_scheduler.domain.queries.unsuccessful import start_unsuccessful
 from refab_scheduler.domain.queries.views import STATES, ArchiveRead, ArchiveViews, JobViews
 from refab_scheduler.domain.settings import SchedulerSettings
@@ -184,6 +186,7 @@ class Scheduler(Service[SchedulerCore]):
         """A listing is a file in the file store that names the files of a job's inputs, outputs or checkpoint."""
         store = self.core.store
         used = {one.spec.stored_inputs for one in store.submissions.values()}
+        used |= {one.spec.call.files for one in store.submissions.values() if one.spec.call}
         for job in store.records.values():
             used |= {job.attempts[-1].outputs if job.attempts else None, job.checkpoint}
         return Files(digests=tuple(sorted(one for one in used if one and one > query.after)[:5000]))
@@ -203,6 +206,14 @@ class Scheduler(Service[SchedulerCore]):
             if len(query.jobs) <= FEW_JOBS:
                 return await self._view(lambda views: views.progress(query.jobs))
         return await self._read(lambda views: views.start_progress(query.jobs))
+
+    @handles
+    async def await_calls(self, query: AwaitCalls) -> CallChanges:
+        calls = CallQuery(self.core.store, query)
+        if query.patience and not calls.has_changes:
+            await self.until(lambda: False, query.patience, set(map(str, query.calls)), until_change=True)
+            calls = CallQuery(self.core.store, query)
+        return await self._view(lambda views: calls.changes(views.archive))
 
     @handles
     async def await_job(self, query: requests.AwaitJob) -> Job:

@@ -45,12 +45,12 @@ from refab_worker.execution.runner import RunnerContext
 from refab_worker.execution.temporary_folders import TemporaryFolders, TemporaryFolderSettings
 from refab_worker.execution.terminals import Terminals
 from refab_worker.file_cache import FileCache
+from refab_worker.file_transfer import FileTransfer
 from refab_worker.isolation import hardening
 from refab_worker.isolation.core_pinning import CorePinning, PinningSettings
 from refab_worker.node.lifetime import Lifetime, LifetimeLimits
 from refab_worker.output.spool import Spool, SpoolSettings
 from refab_worker.output.usage import UsageSender, follow_pace
-from refab_worker.staging.file_transfer import FileTransfer
 from refab_worker.staging.manager import StagingManager, StagingSettings
 from refab_worker.threads import in_thread
 
@@ -93,6 +93,8 @@ class Worker(Service[WorkerCore]):
         self._access = DeviceAccess(self._hardware, self.folder / "cgroups", core.allocations)
         self._devices = DeviceManager(core, self._hardware, self._files, self.notify, self._access.deny_new_files)
         self._job_tokens = JobTokens(self.folder, from_environment(JobTokenSettings), settings.tls_ca)
+        staging = from_environment(StagingSettings)
+        transfer = FileTransfer(self.folder / "cache", staging.cache_size, partial(self._ask, retry_timeout=0))
         context = RunnerContext(
             node=node.name,
             folder=self.folder,
@@ -100,6 +102,7 @@ class Worker(Service[WorkerCore]):
             spool=self._spool,
             usage=self._usage,
             files=self._files,
+            transfer=transfer,
             access=self._access,
             job_tokens=self._job_tokens,
             temporary_folders=TemporaryFolders(from_environment(TemporaryFolderSettings), self.folder, node.name),
@@ -113,8 +116,6 @@ class Worker(Service[WorkerCore]):
             self._pinning = CorePinning(self.folder / "pinned-cores.json", os.sched_getaffinity(0), self._hardware.cpus)
         max_idle = min(ceil(self._hardware.cpus), MAX_IDLE_LAUNCHERS)
         self._launchers = LauncherPool(context, core.settings, max_idle, self._pinning)
-        staging = from_environment(StagingSettings)
-        transfer = FileTransfer(self.folder / "cache", staging.cache_size, partial(self._ask, retry_timeout=0))
         self._staging = StagingManager(staging, context, self._launchers, transfer, self.notify)
         self._terminals = Terminals(core.allocations, self._launchers, self._spool, self.until)
         self._channels = ChannelManager(context, self._launchers, self._staging)

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from refab import Client, Workflow
+from refab import Client, Executor, Workflow
 from refab_common.contracts.jobs import Terminal
 from support.cluster import LocalCluster
 from support.launcher import has_ended
@@ -242,3 +242,14 @@ def test_a_workflows_files_are_read_and_its_steps_run_as_its_owner(local, ada, s
     workflow.add("a", file=folder / "a.yaml", folder=folder)
     settled(unmapped, id := unmapped.submit_workflow(workflow).id)
     assert "mapped to no Unix user" in unmapped.graph(id).nodes[0].reason.message
+
+
+def test_each_users_python_calls_run_as_that_user_in_an_interpreter_of_their_own(ada, bob):
+    def identity(_):
+        with open(f"/proc/{os.getppid()}/status") as status:
+            return os.getresuid(), next(line.split()[1:] for line in status if line.startswith("Uid:"))
+
+    for client, user in ((ada, "nobody"), (bob, "daemon")):
+        uid = pwd.getpwnam(user).pw_uid
+        with Executor(client, cpus=2, folder="/root") as pool:
+            assert list(pool.map(identity, range(2))) == [((uid,) * 3, [str(uid)] * 4)] * 2

@@ -38,7 +38,7 @@ _PUBLIC_FIELDS = {
     "slurm_names",
 } & JobSpec.model_fields.keys()
 """The fields of a spec that an outline has. A new field is private unless it affects placement."""
-_PRIVATE_DATA = ("program", "environment", "results", "detail")
+_PRIVATE_DATA = ("program", "environment", "results", "call_result", "detail")
 """The keys of an event's data that an outline lacks."""
 
 

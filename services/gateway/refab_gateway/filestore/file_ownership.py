@@ -50,8 +50,11 @@ class FileOwnership:
         return set() if caller.is_operator else await in_thread(lambda: set(filter(lacks, digests)))
 
     async def check_inputs(self, caller: Caller, spec: JobSpec) -> None:
-        if not (listing := spec.stored_inputs) or caller.is_operator:
-            return
+        for listing in (spec.stored_inputs, spec.call and spec.call.files):
+            if listing and not caller.is_operator:
+                await self._check_listing(caller, listing)
+
+    async def _check_listing(self, caller: Caller, listing: str) -> None:
         # The listing itself is checked first, so that nobody can learn what another user's listing holds.
         lacking = await self.not_uploaded_by(caller, [listing])
         lacking = lacking or await self.not_uploaded_by(caller, await self._digests_in(listing))

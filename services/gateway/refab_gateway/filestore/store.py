@@ -166,6 +166,9 @@ class FileStore:
 
         return await self._with_file(query.digest, read)
 
+    async def read_range(self, digest: str, start: int, end: int) -> bytes:
+        return bytes(await self._with_file(digest, lambda path: self._file_system.cat_file(path, start=start, end=end)))
+
     async def chunks(self, digest: str) -> AsyncIterator[bytes]:
         offset = 0
         while data := (await self.read(ReadFile(digest=digest, offset=offset))).data:

@@ -47,9 +47,10 @@ class WorkerAllocation:
     """The time limits that were changed after their jobs were assigned, by ticket."""
 
 
-def job_exited(record: WorkerAllocation, exit: notices.Exit) -> events.JobExited:
+def job_exited(record: WorkerAllocation, exit: notices.Exit, call_result: str | None = None) -> events.JobExited:
     job = record.jobs[exit.ticket]
-    return events.JobExited(job=job.job, attempt=job.attempt, node=record.allocation.node, **exit._asdict())
+    node = record.allocation.node
+    return events.JobExited(job=job.job, attempt=job.attempt, node=node, call_result=call_result, **exit._asdict())
 
 
 def work_of(record: WorkerAllocation) -> events.Work:

@@ -297,7 +297,7 @@ class WorkerCore(Core):
         for exit in report.exited:
             record.cut_short |= exit.outcome in CUT_SHORT
             if exit.ticket in record.jobs:
-                self._command_exited(runner, job_exited(record, exit))
+                self._command_exited(runner, job_exited(record, exit, report.call_results.get(exit.ticket)))
         if not report.complete:  # Any job may have run, and the files of a staged one may lack their last blocks.
             for ticket in list(record.jobs):
                 lost = notices.Exit(ticket, self.now, "lost", detail=LOST_IN_REBOOT)

@@ -7,7 +7,9 @@ job's command, such as fetching its inputs and delivering its outputs.
 
 from typing import Annotated, Literal, NamedTuple, Self
 
-from refab_common.contracts.base import Notice, Time
+from pydantic import Field
+
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, Notice, Time
 from refab_common.contracts.files import Results, StagingSpec
 from refab_common.contracts.jobs import Outcome
 from refab_common.contracts.resources import Image, Node, RegionId
@@ -58,6 +60,8 @@ class LauncherReported(Notice, wire_type="launcher-reported"):
     """The runner has ended, and none of its jobs' processes remains."""
     complete: bool = True
     """False after a reboot, which may have lost the journal's last lines."""
+    call_results: Annotated[dict[int, str], LEFT_OUT_IF_EMPTY] = Field(default_factory=dict)
+    """Where the results of the Python calls in `exited` are stored, by ticket."""
 
 
 # From staging

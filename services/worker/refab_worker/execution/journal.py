@@ -39,6 +39,7 @@ class CurrentJob:
     """The pids of the launcher's children, each with a time at which it was seen."""
     sample: JobUsageSampled | None = None
     """Its latest usage sample."""
+    has_result: bool = False
 
 
 @dataclass
@@ -49,6 +50,8 @@ class JournalUpdate:
     exited: list[Any] = field(default_factory=list)
     suspended: list[Any] = field(default_factory=list)
     returned: list[int] = field(default_factory=list)
+    with_results: list[int] = field(default_factory=list)
+    """The tickets of the Python calls in `exited` that have left a result."""
     samples: list[JobUsageSampled] = field(default_factory=list)
     ended: bool = False
     has_output: bool = False
@@ -93,10 +96,14 @@ class Journal:
                 update.suspended.append(values)
             elif kind == "cgroup":
                 self.cgroup = values[0]
+            elif kind == "result" and job:
+                job.has_result = True
             elif kind == "exited" and job:
                 _, at, outcome, exit_code, detail, peak, stdout_bytes, stderr_bytes, usage, *_ = values
                 values[4] = detail and show_bytes(detail)  # It may quote a name that is not UTF-8.
                 update.exited.append(values)
+                if job.has_result:
+                    update.with_results.append(job.ticket)
                 update.has_output |= bool(stdout_bytes or stderr_bytes)
                 if usage and self._is_worth_a_sample(job, peak):
                     # A job that failed early says little about the memory that jobs of its profile need.

@@ -16,10 +16,12 @@ from functools import partial
 from pathlib import Path
 
 from refab_common.batching import BUSY_REPORT_INTERVAL_SECONDS, LAUNCHER_REPORT_DELAY_SECONDS
+from refab_common.system.folders import remove_tree
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerSettings
 from refab_worker.domain.notices import LauncherReported
 from refab_worker.execution.launcher_connection import MAX_FILE_LIMIT, LauncherConnection, start_launcher
+from refab_worker.execution.python_calls import RESULTS_FOLDER
 from refab_worker.execution.runner import AllocationRunner, RunnerContext
 from refab_worker.execution.temporary_folders import remove_all
 from refab_worker.isolation import memory_cgroups
@@ -80,6 +82,9 @@ class LauncherPool:
             memory_cgroups.remove_abandoned(self._cgroups)
         for stale in set(os.listdir(self._journals)) - set(self._runners):
             (self._journals / stale).unlink()
+        for results in (self._context.folder / RESULTS_FOLDER).glob("*"):
+            if results.name not in self._runners:
+                remove_tree(str(results))
         if leftovers := self._context.temporary_folders.leftovers(self._runners):
             in_thread(remove_all, leftovers)
         if self._pinning:
@@ -183,6 +188,7 @@ class LauncherPool:
             runner.journal.close()
             runner.journal.path.unlink(missing_ok=True)
             runner.address.unlink(missing_ok=True)
+            runner.remove_call_files()
         if self._pinning:
             self._pinning.release(effect.runner, self._launcher_pids())
 
@@ -265,7 +271,9 @@ class LauncherPool:
             memory_cgroups.remove_abandoned(self._cgroups)
         elif runner.connection.process and not runner.journal.has_had_a_job:
             await asyncio.sleep(RETRY_SECONDS)  # The next launcher may fail in the same way.
-        self._context.report(LauncherReported(shift=runner.name, exited=tuple(lost), ended=True, complete=not rebooted))
+        runner.reports.report(
+            LauncherReported(shift=runner.name, exited=tuple(lost), ended=True, complete=not rebooted)
+        )
 
     async def _reap(self, process: subprocess.Popen[bytes]) -> None:
         while process.poll() is None:

@@ -9,7 +9,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,7 @@ from refab_common.contracts.events import Batch
 from refab_common.contracts.resources import Allocation
 from refab_common.contracts.usage import Overuse
 from refab_common.escaped_bytes import restore_bytes
+from refab_common.system.folders import remove_tree
 from refab_common.system.sockets import socket_folder
 from refab_worker.devices.access import DeviceAccess, DeviceGrant
 from refab_worker.domain.notices import Exit, LauncherReported
@@ -24,9 +27,11 @@ from refab_worker.execution.job_tokens import JobTokens
 from refab_worker.execution.journal import CurrentJob, Journal
 from refab_worker.execution.launcher_connection import INHERITED_MARKS, LauncherConnection, own_variables
 from refab_worker.execution.orphans import RUNNER_MARK, end_orphans
+from refab_worker.execution.python_calls import RESULTS_FOLDER, CallInputs, CallResults, FetchedCalls
 from refab_worker.execution.slurm_path import slurm_path_variable, with_step_daemon
 from refab_worker.execution.temporary_folders import TemporaryFolders
 from refab_worker.file_cache import FileCache
+from refab_worker.file_transfer import FileTransfer
 from refab_worker.output.spool import Spool
 from refab_worker.output.usage import UsageSender
 from refab_worker.threads import in_thread
@@ -50,6 +55,7 @@ class RunnerContext:
     spool: Spool
     usage: UsageSender
     files: FileCache
+    transfer: FileTransfer
     access: DeviceAccess
     job_tokens: JobTokens
     temporary_folders: TemporaryFolders
@@ -82,7 +88,11 @@ class AllocationRunner:
         self.terminal_is_full = False
         """Whether the running job's terminal takes no more keys for now."""
         self._unsent: list[Batch] = []
-        """The first of these batches waits for its environment file, and the others wait behind it."""
+        """The first of these batches waits for its files, and the others wait behind it."""
+        self._call_inputs = CallInputs(context.transfer, context.start_task)
+        results = context.folder / RESULTS_FOLDER / name
+        self.reports = CallResults(results, context.transfer, context.start_task, context.report)
+        """Every report about this runner goes through it, so that none overtakes one that waits for an upload."""
 
     def begin(self, allocation: Allocation) -> None:
         """Tells a launcher that has been idle which allocation it serves from now on."""
@@ -114,25 +124,42 @@ class AllocationRunner:
         for batch in batches:
             if self._unsent:
                 self._unsent.append(batch)
-            elif batch.program.environment and not self._context.files.has(batch.program.environment):
+            elif batch.program.call or self._lacks_environment(batch):
                 self._unsent.append(batch)
                 self._context.start_task(self._send_when_fetched(allocation))
             else:
                 ready.append(batch)
         self._send(ready, allocation)
 
+    def _lacks_environment(self, batch: Batch) -> bool:
+        return bool(batch.program.environment and not self._context.files.has(batch.program.environment))
+
     async def _send_when_fetched(self, allocation: Allocation) -> None:
         while self._unsent and not (self.ended or self.stopping):
             if environment := self._unsent[0].program.environment:
                 await self._context.files.try_fetch(environment)  # Without it, the launcher fails the job and says why.
-            self._send([self._unsent.pop(0)], allocation)
+            if self._unsent[0].program.call:
+                await self._send_calls(self._unsent[0], allocation)
+                del self._unsent[0]
+            else:
+                self._send([self._unsent.pop(0)], allocation)
+
+    async def _send_calls(self, batch: Batch, allocation: Allocation) -> None:
+        groups = await self._call_inputs.fetch(batch)
+        if self.ended:
+            self._call_inputs.release()
+        elif not self.stopping:
+            with suppress(OSError):  # On a full disk, the launcher fails the calls and says why.
+                self.reports.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.connection.order_all(self._run_order(batch, allocation, calls) for calls in groups)
 
     def _send(self, batches: list[Batch], allocation: Allocation) -> None:
         if not (self.ended or self.stopping):
             self.connection.order_all(self._run_order(batch, allocation) for batch in batches)
 
-    def _run_order(self, batch: Batch, allocation: Allocation) -> tuple[object, ...]:
+    def _run_order(self, batch: Batch, allocation: Allocation, calls: FetchedCalls | None = None) -> tuple[object, ...]:
         program = batch.program
+        runs = calls.runs if calls else batch.runs
         overuse = program.overuse.model_dump() if program.overuse else DEFAULT_OVERUSE
         variables = program.variables | slurm_path_variable(program, self._context.folder)
         description = program.model_dump(include=PROGRAM_FIELDS) | {
@@ -146,9 +173,12 @@ class AllocationRunner:
             "allow_root": self._context.allow_root_jobs,
         }
         if self.connection.can_exec:  # A launcher of the first release would fail on the field.
-            description["job_tokens"] = self._context.job_tokens.by_job(batch.runs)
+            description["job_tokens"] = self._context.job_tokens.by_job(runs)
             description["temporary_prefix"] = self._temporary_prefix
-        return "run", description, [(run.ticket, run.job, run.attempt) for run in batch.runs]
+        if program.call and calls:
+            on_node = {"files": calls.files, "problem": calls.problem, "results": str(self.reports.folder)}
+            description["call"] = program.call.model_dump(include={"executor", "other_pythons"}) | on_node
+        return "run", description, [(run.ticket, run.job, run.attempt) for run in runs]
 
     def read_journal(self) -> None:
         """Reports the journal's new lines. If they include the runner's end, `ended` is set."""
@@ -156,11 +186,17 @@ class AllocationRunner:
         facts = {name: getattr(update, name) for name in ("started", "suspended", "exited", "returned", "ended")}
         if any(facts.values()):
             # `shift` is the stored name for a runner.
-            self._context.report(LauncherReported.model_validate({"shift": self.name, **facts}))
+            self.reports.report(LauncherReported.model_validate({"shift": self.name, **facts}), update.with_results)
+            self._call_inputs.release(chain((exit[0] for exit in update.exited), update.returned))
         if update.has_output:
             self._context.spool.has_new_output.set()
         self._context.usage.add(update.samples)
         self.ended = update.ended
+
+    def remove_call_files(self) -> None:
+        self._call_inputs.release()
+        if self.reports.folder.exists():
+            in_thread(remove_tree, str(self.reports.folder))
 
     async def end_lost_job(self, job: CurrentJob, rebooted: bool) -> Exit:
         """Does what the dead launcher would have done for its job: ends its processes and closes its output."""

@@ -1,6 +1,7 @@
 """Runs one job: starts it, measures it, holds it to its limits, and ends all of its processes."""
 
 import os
+import resource
 import signal
 import time
 
@@ -58,6 +59,8 @@ class Attempt:
         self._script_folder: tuple[str, UnixUser | None] | None = None
         self._temporary_folder: tuple[str, UnixUser | None] | None = None
         self._exec_commands: ExecCommands | None = None
+        self._spared: list[int] = []
+        """The processes that outlive the job, and so get no signal but SIGKILL and SIGCONT. See `CallAttempt`."""
 
     def start(self, allocation_variables: Variables, null: int, sockets: DeviceSockets) -> int:
         """Returns the pid of the job's main process. `null` is a descriptor of /dev/null."""
@@ -88,18 +91,20 @@ class Attempt:
                 # `srun` passes its variables to tasks on other nodes, but those must keep their own values of these.
                 variables[b"REFAB_NODE_VARIABLES"] = " ".join(allocation_variables).encode()
             self._started_with = (variables, user)
-            if user:
-                # The launcher itself changes user, because a fork would cost more than all the rest of a short job.
-                with acting_as(user, to_spawn=True):
-                    self.pid = program.spawn(variables, files)
-            else:
-                self.pid = program.spawn(variables, files)
+            self.pid = self._spawn(variables, files, user)
             return self.pid
         except NoUnixUser as error:
             raise CannotStart("no-unix-user", None, str(error)) from error
         finally:
             if stdin:
                 os.close(stdin)
+
+    def _spawn(self, variables: dict[bytes, bytes], files: FileActions, user: UnixUser | None) -> int:
+        if not user:
+            return self._program.spawn(variables, files)
+        # The launcher itself changes user, because a fork would cost more than all the rest of a short job.
+        with acting_as(user, to_spawn=True):
+            return self._program.spawn(variables, files)
 
     def _make_temporary_folder(self, user: UnixUser | None) -> dict[bytes, bytes]:
         """Returns the variables that name it. On a full disk, the job gets the folder above it, as under Slurm."""
@@ -182,7 +187,7 @@ class Attempt:
         if target == "tasks":
             processes.signal_tasks(number)
         elif target != "main":
-            processes.signal_all(number, but=main if target == "children" else None)
+            processes.signal_all(number, but=[*self._spared, main] if target == "children" else self._spared)
         elif main:
             processes.signal_one(main, number)
 
@@ -234,7 +239,8 @@ class Attempt:
         if now >= self._signal_at:
             # The job's own stop signal asks its main process for a checkpoint, so it is only used while that runs.
             is_first_signal = self._signal == signal.SIGTERM and self._status is None
-            processes.signal_all((self._program.stop_signal if is_first_signal else None) or self._signal)
+            spared = () if self._signal == signal.SIGKILL else self._spared
+            processes.signal_all((self._program.stop_signal if is_first_signal else None) or self._signal, but=spared)
             if self._signal == signal.SIGTERM:
                 if self.terminal:
                     processes.signal_all(signal.SIGHUP)  # An interactive shell ignores SIGTERM.
@@ -279,16 +285,19 @@ class Attempt:
                 return True
             if not pid:
                 return False
-            self.meter.reaped(usage)
-            if self._exec_commands:
-                self._exec_commands.note_reaped(pid)
-                if pid == self.pid:
-                    self._exec_commands.kill_all("the job has ended")
-            if pid == self.pid and self._status is None:
-                self._status = status
-                self._time_limit_at = NEVER
-                if self._signal == signal.SIGTERM:  # It has not been sent yet, and a warning's time need not run out.
-                    self._signal_at = min(self._signal_at, time.monotonic() + STRAGGLER_SECONDS)
+            self._note_reaped(pid, status, usage)
+
+    def _note_reaped(self, pid: int, status: int, usage: resource.struct_rusage) -> None:
+        self.meter.reaped(usage)
+        if self._exec_commands:
+            self._exec_commands.note_reaped(pid)
+            if pid == self.pid:
+                self._exec_commands.kill_all("the job has ended")
+        if pid == self.pid and self._status is None:
+            self._status = status
+            self._time_limit_at = NEVER
+            if self._signal == signal.SIGTERM:  # It has not been sent yet, and a warning's time need not run out.
+                self._signal_at = min(self._signal_at, time.monotonic() + STRAGGLER_SECONDS)
 
     def result(self) -> list[object]:
         """The rest of the journal's `exited` entry: outcome, exit code, detail, peak, output lengths and usage."""

@@ -30,6 +30,10 @@ class Reading(NamedTuple):
     cache: int | None = None
     """The file cache that the job has filled, if the gauge can tell."""
 
+    def plus(self, more: int) -> "Reading":
+        at_most = None if self.at_most is None else self.at_most + more
+        return Reading(self.resident + more, self.at_least + more, at_most, self.cache)
+
 
 class ProcGauge:
     """A gauge that adds up the job's processes in /proc. It misses a peak between two readings."""

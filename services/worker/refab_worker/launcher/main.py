@@ -27,6 +27,8 @@ from refab_worker.launcher.exec_commands import ExecRequest, refuse
 from refab_worker.launcher.limits import NEVER
 from refab_worker.launcher.output import Output, Terminal
 from refab_worker.launcher.program import CannotStart, Program, Variables
+from refab_worker.launcher.python_calls.call_attempt import CallAttempt
+from refab_worker.launcher.python_calls.interpreter import Interpreter
 
 BACKLOG_BYTES = 1 << 16
 """With more keys than this waiting for a terminal, the worker is told to send no more."""
@@ -63,6 +65,7 @@ class Launcher:
         self._has_reported_low_work = False
         self._attempt: Attempt | None = None
         self._last_program: Program | None = None
+        self._interpreter: Interpreter | None = None
         self._pipes: dict[int, Output] = {}
         self._ending = self._terminated = False
         """Whether the allocation is to end, and whether the launcher itself has received SIGTERM."""
@@ -112,6 +115,8 @@ class Launcher:
             self._send_sign(signs.CAN_EXEC)
         elif self._worker and descriptor == self._worker.fileno():
             self._receive(self._worker)
+        elif self._attempt and self._attempt.reap():  # The warm interpreter has answered.
+            self._finish(self._attempt)
 
     def _advance(self, now: float) -> None:
         """Does whatever is due: enforces limits, starts the next job, ends the allocation, tells the worker."""
@@ -163,7 +168,7 @@ class Launcher:
         if self._last_program:
             program.reuse_variables_of(self._last_program)
         self._last_program = program
-        attempt = Attempt(ticket, job, number, program, self._spool, self._grace, self._cgroups.gauge)
+        attempt = self._new_attempt(ticket, job, number, program)
         if ticket in self._time_limits:
             attempt.change_time_limit(self._time_limits.pop(ticket))
         at = time.time()
@@ -183,6 +188,21 @@ class Launcher:
             self._pipes[output.pipe] = output
             self._poll.register(output.pipe, select.POLLIN)
 
+    def _new_attempt(self, ticket: int, job: str, number: int, program: Program) -> Attempt:
+        if self._interpreter and not self._interpreter.can_run(program):
+            self._close_interpreter()
+        if not program.call:
+            return Attempt(ticket, job, number, program, self._spool, self._grace, self._cgroups.gauge)
+        self._interpreter = self._interpreter or Interpreter(program)
+        attempt = CallAttempt(ticket, job, number, program, self._spool, self._grace, self._cgroups.gauge)
+        attempt.use(self._interpreter, self._poll)
+        return attempt
+
+    def _close_interpreter(self) -> None:
+        if self._interpreter:
+            self._interpreter.close()
+        self._interpreter = None
+
     def _finish(self, attempt: Attempt) -> None:
         readable = dict(self._poll.poll(0))
         for output in attempt.outputs:
@@ -195,6 +215,8 @@ class Launcher:
             self._send_sign(signs.TERMINAL_OUTPUT + signs.TERMINAL_READY)
         self._attempt = None
         result = attempt.result()
+        if isinstance(attempt, CallAttempt) and attempt.has_result:
+            self._write_line(f'["result",{attempt.ticket}]')
         self._write_journal("exited", attempt.ticket, time.time(), *result)
         if not self._has_reported_low_work and len(self._queue) * (time.monotonic() - attempt.began) < LOW_WORK_SECONDS:
             self._has_reported_low_work = True
@@ -322,6 +344,7 @@ class Launcher:
             self._attempt.stop("interrupted")
 
     def _end_allocation(self) -> None:
+        self._close_interpreter()
         self._sockets.lend_to(None)
         self._cgroups.leave()
         self._write_journal("ended")

@@ -57,9 +57,18 @@ class Meter:
         self._recent_peak = self._mapped = self._reaped_peak = self._reaped_faults = 0
         self._upper_bound: int | None = 0
         """An upper bound on the job's peak, or None if the gauge cannot give one."""
+        self._inherited_bytes = 0
         self._virtual: int | None = None
         self._cache: int | None = None
         self._process_peaks: dict[int, int] = {}
+
+    def inherit(self, memory_bytes: int, cpu_seconds: float) -> None:
+        """Says what a process that was there before the job had used by then, as a warm interpreter has.
+
+        Its memory counts as the job's, because the job could not run without it. Its CPU time does not.
+        """
+        self._inherited_bytes = memory_bytes
+        self._reaped_seconds = -cpu_seconds
 
     def reaped(self, usage: resource.struct_rusage) -> None:
         self._reaped_seconds += usage.ru_utime + usage.ru_stime
@@ -88,15 +97,17 @@ class Meter:
 
     def finish(self, now: float) -> None:
         if not self._peak_at and (growth := self._gauge.small_growth()):
-            self.cpu_seconds = self._reaped_seconds
-            self._raise_peak(max(growth, min(self._reaped_faults * PAGE, CHARGE_BATCH)))
+            self.cpu_seconds = max(0, self._reaped_seconds)
+            self._raise_peak(self._inherited_bytes + max(growth, min(self._reaped_faults * PAGE, CHARGE_BATCH)))
             return
         self._read_gauge([], now)
-        if not self.peak:
-            self._raise_peak(min(self._reaped_peak, max(1, self._reaped_faults) * PAGE))
+        if self.peak <= self._inherited_bytes:
+            self._raise_peak(self._inherited_bytes + min(self._reaped_peak, max(1, self._reaped_faults) * PAGE))
 
     def _read_gauge(self, tree: list[processes.Process], now: float) -> None:
         reading = self._gauge.read(tree, now)
+        if self._inherited_bytes and not isinstance(self._gauge, ProcGauge):  # A cgroup's baseline includes them.
+            reading = reading.plus(self._inherited_bytes)
         self.resident = reading.resident
         self.cpu_seconds = max(self.cpu_seconds, self._reaped_seconds + sum(process.cpu_seconds for process in tree))
         if reading.cache is not None:

@@ -6,6 +6,7 @@ The launcher is a subreaper: an orphaned descendant becomes its child. So none c
 import ctypes
 import os
 import signal
+from collections.abc import Container
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -40,8 +41,8 @@ class Process(NamedTuple):
     """Its CPU time, including that of the children that it has waited for."""
 
 
-def signal_all(number: int, but: int | None = None) -> None:
-    _signal([pid for pid in descendants() if pid != but], number)
+def signal_all(number: int, but: Container[int | None] = ()) -> None:
+    _signal([pid for pid in descendants() if pid not in but], number)
 
 
 def signal_tasks(number: int) -> None:

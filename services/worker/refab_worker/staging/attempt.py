@@ -25,8 +25,8 @@ from refab_common.system.listings import Found, Unpacking
 from refab_common.system.unix_users import choose_user
 from refab_worker.domain.effects import CollectFiles
 from refab_worker.domain.notices import DiskExceeded, FilesCollected
+from refab_worker.file_transfer import FileTransfer
 from refab_worker.staging.attempt_directory import AttemptDirectory
-from refab_worker.staging.file_transfer import FileTransfer
 from refab_worker.staging.scratch import Scratch, StagingState
 from refab_worker.threads import Result, in_thread, in_thread_as
 

@@ -30,9 +30,9 @@ from refab_common.units import GIB
 from refab_worker.domain import effects, notices
 from refab_worker.execution.launcher_pool import LauncherPool
 from refab_worker.execution.runner import RunnerContext
+from refab_worker.file_transfer import FileTransfer
 from refab_worker.staging.attempt import MAX_DETAIL_LENGTH, StagedAttempt
 from refab_worker.staging.attempt_directory import AttemptDirectory
-from refab_worker.staging.file_transfer import FileTransfer
 from refab_worker.staging.scratch import Scratch, StagingState
 from refab_worker.staging.software import ContainerAccess, Software, memory_of
 from refab_worker.staging.submit_side import SubmitSide

@@ -11,9 +11,10 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, Event, Model, Time
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, LEFT_OUT_IF_NONE, Event, Model, Time
 from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import Outcome, Run
+from refab_common.contracts.jobs.python_call import ResultLocationText
 from refab_common.contracts.resources import Allocation, Image, Node, RegionId
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.usage import Resource, Usage
@@ -137,6 +138,8 @@ class JobExited(Event, wire_type="job-exited"):
     stderr_bytes: int | None = None
     results: Results | None = None
     usage: Usage | None = None
+    call_result: Annotated[ResultLocationText | None, LEFT_OUT_IF_NONE] = None
+    """For a call of a Python function, where its result is stored: a file's digest, an offset and a size."""
 
 
 class JobsReturned(Event, wire_type="jobs-returned"):

@@ -8,9 +8,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
 from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, LEFT_OUT_IF_NONE, Digest, Model, Text, UserModel
-from refab_common.contracts.files import STDIN, Input, PathText, StagingSpec
+from refab_common.contracts.files import CONTAINER, STDIN, Input, PathText, StagingSpec
 from refab_common.contracts.jobs.exit_rules import MOST_EXIT_RULES, ExitRule
 from refab_common.contracts.jobs.ids import job_id, parse_job_id
+from refab_common.contracts.jobs.python_call import PythonCall
 from refab_common.contracts.jobs.requirements import Constraints, Resources
 from refab_common.contracts.jobs.signals import WarningSignal, normalized_warning
 from refab_common.contracts.jobs.slurm_names import SlurmNames
@@ -172,6 +173,7 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
     comment: Annotated[Text | None, Sensitive.WORDS, LEFT_OUT_IF_NONE] = not_an_option(
         "The reader of Slurm files sets it.", default=None, max_length=4096
     )
+    call: Annotated[PythonCall | None, LEFT_OUT_IF_NONE] = not_an_option("`refab.Executor` sets it.", default=None)
     image_path: Annotated[PathText | None, Sensitive.WORDS] = not_an_option(
         "The gateway fills it in from the option `image`.", default=None
     )
@@ -192,6 +194,11 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
             return has_escaped_bytes(self.model_dump_json(exclude={"name"}))
         texts = (*self.command, *self.variables, *self.variables.values(), self.folder)
         return has_escaped_bytes("".join((*texts, self.stdin or "", self.stdout or "", self.stderr or "")))
+
+    @property
+    def tool(self) -> str | None:
+        """Docker and Podman do not pass the launcher's descriptors on to the interpreter that runs a call."""
+        return f"{CONTAINER}=apptainer" if self.call and self.container else super().tool
 
     @property
     def warning_signal(self) -> WarningSignal | None:
@@ -307,6 +314,8 @@ class JobSpec(StagingSpec, Streams, Overuse, StartConditions, Constraints, Resou
             raise BadInput(f"a job on several nodes {self.why_only_one_node}")
         if self.tasks and self.spans_nodes and self.gang != self.tasks.nodes:
             raise BadInput(f"the script asks for {self.tasks.nodes} nodes, and runs once; leave out --gang")
+        if self.call and (self.gang or self.terminal or self.tasks or self.templated):
+            raise BadInput("a call of a Python function cannot be a gang or a batch script, or run on a terminal")
         if self.gang and self.array:
             raise BadInput("a gang's members are numbered by rank, so it cannot be an array too")
         if self.after and not self.array and arrays_awaited_by_index(self.after):
@@ -360,6 +369,7 @@ class Program(Model):
     profile: Annotated[str, Sensitive.USER_AND_WORDS] = ""
     """`OWNER/NAME`, under which the monitor collects statistics of what such jobs use."""
     unix_user: Annotated[str | None, Sensitive.OMITTED] = None
+    call: Annotated[PythonCall | None, LEFT_OUT_IF_NONE] = None
 
     @classmethod
     def of(cls, spec: JobSpec, job: str, attempt: int, node: str, variables: dict[str, str], **others: Any) -> Self:
@@ -378,5 +388,6 @@ class Program(Model):
             staged=spec.for_worker(job) if spec.is_staged else None,
             streams=None if spec.spans_nodes and "." in job else Streams.of(spec),  # Only the script has streams.
             overuse=unusual_overuse(spec),
+            call=spec.call,
             **others,
         )

@@ -24,6 +24,7 @@ WORKER_FEATURES: dict[str, WorkerFeature] = {
     "channels": WorkerFeature("run commands in a job or forward its ports"),
     "steps": WorkerFeature("run srun", lambda spec: spec.tasks and (spec.tasks.uses_srun or spec.spans_nodes)),
     "escaped-bytes": WorkerFeature("use names that are not UTF-8", lambda spec: spec.passes_escaped_bytes),
+    "python-calls": WorkerFeature("call Python functions", lambda spec: spec.call),
 }
 """All that a worker of this release reports."""
 

@@ -263,11 +263,14 @@ class AttemptRecord:
     requested_memory_bytes: int | None = None
     nodes: Annotated[tuple[str, ...], LEFT_OUT_IF_EMPTY] = ()
     """For the first member of a job on several nodes, all of those nodes."""
+    call_result: Annotated[str | None, LEFT_OUT_IF_NONE] = None
+    """For a call of a Python function, where its result is stored. Only the job's owner is told."""
 
     @classmethod
     def from_exit(cls, event: JobExited, started_at: float | None) -> Self:
         measured = (event.peak_memory_bytes, event.stdout_bytes, event.stderr_bytes)
-        return cls(event.node, started_at, event.at, event.outcome, event.exit_code, *measured, usage=event.usage)
+        ending = (event.at, event.outcome, event.exit_code)
+        return cls(event.node, started_at, *ending, *measured, usage=event.usage, call_result=event.call_result)
 
     @property
     def seconds(self) -> float:
@@ -277,7 +280,7 @@ class AttemptRecord:
         return Attempt(number=number, **{name: getattr(self, name) for name in _ATTEMPT_FIELDS})
 
 
-_ATTEMPT_FIELDS = [one.name for one in fields(AttemptRecord)]
+_ATTEMPT_FIELDS = [one.name for one in fields(AttemptRecord) if one.name != "call_result"]
 
 
 @with_config(serialize_by_alias=True)

@@ -25,7 +25,7 @@ DIGESTS_PER_QUERY = 5000
 
 
 class FileTransfer:
-    """The staging code's client for the file store and the submit side. It owns the cache of jobs' input files.
+    """The worker's client for the file store and the submit side. It owns the cache of jobs' input files.
 
     A tree of files is stored as a *listing*: a file that gives each path its digest. One digest thus names a tree.
     When the cache exceeds `limit` bytes, the least recently used files that nobody is reading are deleted.
@@ -118,6 +118,10 @@ class FileTransfer:
                 with explaining("read"), _open(path, user) if path else BytesIO(packed.listing) as file:
                     await waiting_for_room(wait_for_room)(self._send, digest, file)
         return packed.digest
+
+    async def store_file(self, digest: str, file: BinaryIO) -> None:
+        """Uploads one file. While the store is full, it is sent again until a timeout."""
+        await waiting_for_room()(self._send, digest, file)
 
     async def _send(self, digest: str, file: BinaryIO) -> None:
         upload = secrets.token_hex(16)

@@ -1,0 +1,1 @@
+"""Runs Python functions as jobs: `refab.Executor`, its futures, and the back end for joblib."""

@@ -1,0 +1,180 @@
+"""Moves the files of Python calls between the file store and this node. It treats them only as bytes.
+
+A call is not a staged job, so that the scheduler can prefetch many short calls and their files can be shared.
+"""
+
+import asyncio
+import hashlib
+import logging
+import os
+from collections import deque
+from collections.abc import Callable, Coroutine, Iterable, Sequence
+from contextlib import AsyncExitStack
+from io import BytesIO
+from itertools import groupby
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from refab_common.contracts.events import Batch
+from refab_common.contracts.files import Entry
+from refab_common.contracts.jobs import Run, parse_job_id
+from refab_common.contracts.jobs.python_call import LARGEST_RESULT, MOST_FILES_OF_A_CALL, CallFile, ResultLocation
+from refab_common.errors import BadInput, RefabError
+from refab_common.units import KIB, MIB, format_size
+from refab_worker.domain.notices import Exit, LauncherReported
+from refab_worker.file_transfer import FileTransfer
+
+RESULTS_FOLDER = "call-results"
+LARGEST_COMBINED_RESULT = 256 * KIB
+COMBINED_FILE_BYTES = 4 * MIB
+"""Small results are stored together in files of about this size, because each stored file costs a sync to disk."""
+
+StartTask = Callable[[Coroutine[Any, Any, Any]], object]
+
+log = logging.getLogger(__name__)
+
+
+class FetchedCalls(NamedTuple):
+    """Calls that need the same files, and those files' paths on this node by name."""
+
+    runs: tuple[Run, ...]
+    files: dict[str, str]
+    problem: str | None = None
+
+
+class CallInputs:
+    """Fetches the files of one runner's calls, and keeps them in the node's cache until those calls have ended."""
+
+    def __init__(self, transfer: FileTransfer, start_task: StartTask) -> None:
+        self._transfer = transfer
+        self._start_task = start_task
+        self._listing: tuple[str, list[tuple[CallFile, Entry]]] = ("", [])
+        """The digest and the entries of the listing that was read last."""
+        self._borrowed: list[tuple[set[int], AsyncExitStack]] = []
+        """For each batch, the tickets that have not ended, and what returns its files to the cache."""
+
+    async def fetch(self, batch: Batch) -> list[FetchedCalls]:
+        assert batch.program.call
+        borrowed = AsyncExitStack()
+        try:
+            if self._listing[0] != (digest := batch.program.call.files):
+                entries = await self._transfer.entries(digest)
+                self._listing = (digest, [(CallFile.parse(entry.path), entry) for entry in entries])
+            fetched = []
+            for needed, runs in groupby(batch.runs, self._files_of):
+                paths = {
+                    name: str(await borrowed.enter_async_context(self._transfer.borrow(entry.digest or "", entry.size)))
+                    for name, entry in needed.items()
+                }
+                fetched.append(FetchedCalls(tuple(runs), paths))
+            return fetched
+        except (RefabError, ValueError) as error:
+            return [FetchedCalls(batch.runs, {}, f"its function and arguments cannot be fetched: {error!s:.300}")]
+        finally:
+            self._borrowed.append(({run.ticket for run in batch.runs}, borrowed))
+
+    def _files_of(self, run: Run) -> dict[str, Entry]:
+        index = parse_job_id(run.job)[1] or 0
+        needed = {file.name: entry for file, entry in self._listing[1] if file.first <= index <= file.last}
+        if (
+            "setup" not in needed
+            or len(needed) > MOST_FILES_OF_A_CALL
+            or not all(one.digest for one in needed.values())
+        ):
+            raise BadInput(f"the listing does not describe a call with the index {index}")
+        return needed
+
+    def release(self, ended_tickets: Iterable[int] | None = None) -> None:
+        """Without tickets, it releases the files of every call."""
+        if not self._borrowed:
+            return
+        ended = None if ended_tickets is None else set(ended_tickets)
+        for tickets, borrowed in self._borrowed:
+            tickets -= tickets if ended is None else ended
+            if not tickets:
+                self._start_task(borrowed.aclose())
+        self._borrowed = [one for one in self._borrowed if one[0]]
+
+
+class CallResults:
+    """Passes one runner's reports on to the core in order, each once the results of its calls are in the file store.
+
+    So no job ends before its result is durable. The results stay in the runner's folder until the core forgets the
+    runner, which lets a restarted worker store them again.
+    """
+
+    def __init__(
+        self, folder: Path, transfer: FileTransfer, start_task: StartTask, report: Callable[[LauncherReported], None]
+    ) -> None:
+        self.folder = folder
+        self._transfer = transfer
+        self._start_task = start_task
+        self._report = report
+        self._waiting: deque[tuple[LauncherReported, Sequence[int]]] = deque()
+
+    def report(self, report: LauncherReported, tickets_with_results: Sequence[int] = ()) -> None:
+        if not (self._waiting or tickets_with_results):
+            self._report(report)
+            return
+        self._waiting.append((report, tickets_with_results))
+        if len(self._waiting) == 1:
+            self._start_task(self._store_and_report())
+
+    async def _store_and_report(self) -> None:
+        while self._waiting:
+            # The reports that have arrived during one upload share the next.
+            together = list(self._waiting)
+            locations, problems = await self._store([ticket for _, tickets in together for ticket in tickets])
+            for report, tickets in together:
+                exits = tuple(_with_problem(one, problems.get(one.ticket)) for one in report.exited)
+                results = {ticket: locations[ticket] for ticket in tickets if ticket in locations}
+                self._waiting.popleft()
+                self._report(report.model_copy(update={"exited": exits, "call_results": results}))
+
+    async def _store(self, tickets: list[int]) -> tuple[dict[int, str], dict[int, str]]:
+        """Returns the location of each result that was stored, and for each other one why it was not, by ticket."""
+        locations: dict[int, str] = {}
+        problems: dict[int, str] = {}
+        left = deque(tickets)
+        while left:
+            taken: dict[int, tuple[int, int]] = {}
+            try:
+                with self._next_file(left, taken) as file:
+                    if isinstance(file, BytesIO):
+                        digest = hashlib.sha256(file.getbuffer()).hexdigest()
+                    else:
+                        digest = (await asyncio.to_thread(hashlib.file_digest, file, "sha256")).hexdigest()  # type: ignore[arg-type]
+                    await self._transfer.store_file(digest, file)
+            except (RefabError, OSError) as error:
+                log.warning("the results of %d calls were not stored: %s", len(taken), error)
+                problems |= dict.fromkeys(taken, f"its result could not be stored ({error!s:.300})")
+            else:
+                locations |= {ticket: str(ResultLocation(digest, *place)) for ticket, place in taken.items()}
+        return locations, problems
+
+    def _next_file(self, left: deque[int], taken: dict[int, tuple[int, int]]) -> BinaryIO:
+        """Returns one large result or several small ones, and moves their tickets to `taken` with offsets and sizes."""
+        # With a random start, the file is always new to the store, and so is kept for the full retention.
+        combined = bytearray(os.urandom(16))
+        while left and len(combined) < COMBINED_FILE_BYTES:
+            ticket = left.popleft()
+            taken[ticket] = (0, 0)
+            with open(f"{self.folder}/{ticket}", "rb", buffering=0) as file:
+                data = file.read(LARGEST_COMBINED_RESULT + 1)
+            if len(data) <= LARGEST_COMBINED_RESULT:
+                taken[ticket] = (len(combined), len(data))
+                combined += data
+            elif len(taken) > 1:
+                del taken[ticket]
+                left.appendleft(ticket)
+                break
+            elif (size := os.path.getsize(file.name)) > LARGEST_RESULT:
+                raise BadInput(f"it has {format_size(size)}, and the limit is {format_size(LARGEST_RESULT)}")
+            else:
+                taken[ticket] = (0, size)
+                return open(file.name, "rb")
+        return BytesIO(combined)
+
+
+def _with_problem(exit: Exit, problem: str | None) -> Exit:
+    return exit._replace(outcome="cannot-write", detail=problem) if problem else exit
