@@ -20,9 +20,9 @@ from refab_common.errors import RefabError
 class _Commands(LazyGroup):
     # The modules are imported in this order until the command is found, so the most frequent commands come first.
     modules = (
-        "submitting operations.serving jobs queue explaining job_control updates cluster usage workflows nodes "
-        "devices images events namespaces pools accounts observers entering reservations slurm simulate "
-        "operations.backup operations.deploy"
+        "jobs.submitting operations.serving jobs.showing jobs.queue jobs.explaining jobs.control jobs.updates cluster "
+        "jobs.usage jobs.workflows nodes devices images events namespaces pools accounts observers entering "
+        "reservations slurm simulate operations.backup operations.deploy"
     )
 
 

@@ -4,7 +4,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from refab_common.errors import Refused
-from refab_common.slurm_defaults import DEFAULT_PARTITION, DEFAULT_QOS
+from refab_common.slurm.defaults import DEFAULT_PARTITION, DEFAULT_QOS
 from refab_slurm.gateway import Gateway, Json
 
 CLUSTER_NAME = "refab"

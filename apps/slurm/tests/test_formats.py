@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refab_common.errors import BadInput
-from refab_common.slurm_lists import expand_hosts
+from refab_common.slurm.lists import expand_hosts
 from refab_jobfiles.sbatch.moments import parse_past_moment
 from refab_slurm.formats.values import (
     compress_hosts,

@@ -166,10 +166,6 @@ class Connection(BaseConnection[Transport]):
         """Sends a GET, or a POST if there is a body. Fields that a newer gateway adds to the reply are ignored."""
         return self._perform(call(reply, path, body, retry_timeout))
 
-    def _long_poll(self, reply: type[Reply], path: str, body: object, patience: float) -> Reply:
-        """Sends a POST that may wait at the gateway for `patience` seconds. It is not repeated."""
-        return self._perform(call(reply, path, body, retry_timeout=0, patience=patience))
-
     def _pages(self, reply: type[Reply], path: str, **query: object) -> Iterator[Reply]:
         """Yields every page of a list. Each page's `next` says where the following one begins."""
         after = None

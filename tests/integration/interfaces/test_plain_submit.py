@@ -13,7 +13,7 @@ from support.command import run_in_this_process
 
 HEAVY_MODULES = {
     *("pydantic", "pydantic_core", "rich", "yaml", "asyncio", "logging", "importlib.metadata"),
-    *("refab.client", "refab_common.contracts", "refab_jobfiles", "refab_cli.commands.jobs"),
+    *("refab.client", "refab_common.contracts", "refab_jobfiles", "refab_cli.commands.jobs.showing"),
 }
 LIST_MODULES = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr)); "
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from refab_common.errors import BadInput
-from refab_common.slurm_lists import expand_hosts
+from refab_common.slurm.lists import expand_hosts
 from refab_slurm.formats.columns import (
     Column,
     Field,

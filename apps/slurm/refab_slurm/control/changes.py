@@ -5,7 +5,7 @@ import sys
 
 from refab.connection import path_segment
 from refab_common.errors import BadInput, Forbidden, NotFound, Refused, TooFast
-from refab_common.slurm_lists import expand_hosts
+from refab_common.slurm.lists import expand_hosts
 from refab_common.units import parse_size
 from refab_jobfiles.sbatch.values import parse_count, parse_time_limit
 from refab_slurm.gateway import Gateway, Json

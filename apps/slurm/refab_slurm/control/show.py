@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from refab_common.errors import BadInput
 from refab_common.indexes import MAX_INDEX
-from refab_common.slurm_lists import expand_hosts
+from refab_common.slurm.lists import expand_hosts
 from refab_common.units import MIB
 from refab_slurm.formats.values import (
     compress_hosts,

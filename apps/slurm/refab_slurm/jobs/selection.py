@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from refab_common.errors import BadInput, NotFound
 from refab_common.indexes import Indexes
-from refab_common.slurm_lists import expand_hosts
+from refab_common.slurm.lists import expand_hosts
 from refab_slurm.gateway import Gateway, Json
 from refab_slurm.jobs.job import SlurmJob
 from refab_slurm.jobs.states import STATE_CODES, refab_states

@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any
 
 from refab_common.errors import RefabError
-from refab_common.slurm_lists import format_node_counts
+from refab_common.slurm.lists import format_node_counts
 from refab_common.system.processes import read_process_stat
 from refab_slurm.steps.channel import Channel, Listener, connect, sign
 from refab_slurm.steps.layout import StepRequest

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from refab_common.errors import BadInput
 from refab_common.job_environment.defaults import thread_defaults, without_thread_defaults
-from refab_common.slurm_lists import format_node_counts
+from refab_common.slurm.lists import format_node_counts
 from refab_common.system.secret_variables import without_secrets
 from refab_jobfiles.sbatch.values import parse_count
 from refab_slurm.steps.allocation import Allocation

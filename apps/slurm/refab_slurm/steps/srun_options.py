@@ -7,7 +7,7 @@ from math import ceil
 from typing import TypeVar
 
 from refab_common.errors import BadInput
-from refab_common.slurm_lists import expand_hosts
+from refab_common.slurm.lists import expand_hosts
 from refab_jobfiles.sbatch.values import parse_count, parse_gpus, parse_node_range, split_resources
 from refab_slurm.options import OptionParser
 from refab_slurm.steps.layout import StepRequest

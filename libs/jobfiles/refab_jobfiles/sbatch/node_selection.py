@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from refab_common.errors import BadInput
-from refab_common.slurm_lists import expand_hosts
+from refab_common.slurm.lists import expand_hosts
 from refab_common.text_files.source import read_source
 from refab_jobfiles.context import Problems
 from refab_jobfiles.sbatch.options import SbatchOptions

@@ -8,7 +8,7 @@ from refab_common.contracts.jobs.slurm_names import Partition, SlurmNames
 from refab_common.contracts.matching import Selector
 from refab_common.contracts.requests.scheduler import ListNamespaces
 from refab_common.errors import Refused
-from refab_common.slurm_defaults import DEFAULT_PARTITION, DEFAULT_QOS
+from refab_common.slurm.defaults import DEFAULT_PARTITION, DEFAULT_QOS
 from refab_common.validation import checked
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend

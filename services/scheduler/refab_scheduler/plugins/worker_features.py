@@ -16,7 +16,7 @@ class WorkerFeatures(Plugin):
         return self.cluster.each(among, lambda host: needed.issubset(host.node.features)).astype(bool)
 
     def explain(self, cycle: Cycle, among: Mask) -> Rejection:
-        node = self.cluster.hosts[among.argmax()].node
+        node = self.cluster.hosts[int(among.argmax())].node
         lacking = [WORKER_FEATURES[name].ability for name in cycle.shape.worker_features if name not in node.features]
         message = f"needs a newer worker than the nodes that it could use have, since theirs cannot {lacking[0]}"
         return Rejection(message, f"it starts once a worker, such as the one on {node.name}, has been upgraded")

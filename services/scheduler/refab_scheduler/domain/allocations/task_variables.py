@@ -6,8 +6,8 @@ from math import ceil
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.jobs.slurm_names import SlurmNames
 from refab_common.contracts.resources import Allocation, Node
-from refab_common.slurm_defaults import DEFAULT_PARTITION, DEFAULT_QOS
-from refab_common.slurm_lists import format_node_counts
+from refab_common.slurm.defaults import DEFAULT_PARTITION, DEFAULT_QOS
+from refab_common.slurm.lists import format_node_counts
 from refab_common.units import MIB
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
 

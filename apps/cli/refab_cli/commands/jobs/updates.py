@@ -6,7 +6,7 @@ import typer
 
 import refab
 from refab_cli.changes import change_each, finish_changes
-from refab_cli.commands.job_control import Ids, NamespaceFilter, StateFilter, UserFilter, given_filters
+from refab_cli.commands.jobs.control import Ids, NamespaceFilter, StateFilter, UserFilter, given_filters
 from refab_cli.job_flags import GivenOptions, JobCommand
 from refab_cli.output import escaped, notice, print_result, say
 from refab_cli.parameters import JsonFlag, WaitFlag, argument, flag, option

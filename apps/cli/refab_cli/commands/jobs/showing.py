@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import refab
-from refab_cli.commands.usage import describe_peak
-from refab_cli.commands.workflows import show_workflow
+from refab_cli.commands.jobs.usage import describe_peak
+from refab_cli.commands.jobs.workflows import show_workflow
 from refab_cli.output import (
     escaped,
     format_counts,
