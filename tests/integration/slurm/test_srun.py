@@ -81,6 +81,7 @@ def test_the_options_for_streams_folders_and_variables_are_heeded(run, nodes):
     body = """
         srun --output=task-%2t.log --error=none sh -c 'echo rank $SLURM_PROCID; echo lost >&2'; cat task-0[01].log
         srun -n1 --chdir=/usr --export=NONE,COLOUR=red sh -c 'echo $PWD $COLOUR [$HOME] $SLURM_NTASKS'
+        srun cat <&-; srun yes | head -0
         head -c 3000000 /dev/zero | srun wc -c
         echo text | srun -l --input=1 sh -c 'printf "[$(cat)]"' | sort
         printf '0 echo first %%t\\n* echo other %%t %%o\\n' > commands; srun --multi-prog commands | sort

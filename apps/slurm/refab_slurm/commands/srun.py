@@ -22,6 +22,10 @@ def run(arguments: list[str]) -> int:
     # A signal that is meant for running tasks must not end a step that has yet to start.
     for number in OTHER_FORWARDED_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
+    # If a standard stream is closed, a socket would get its descriptor and be taken for that stream.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
     environment = own_environment()
     options = SrunOptions(arguments, environment)
     if options.given.get("mpi") == "list":
