@@ -139,6 +139,7 @@ END
 def test_signals_a_requeue_and_a_cancel_reach_the_tasks_on_every_node(live, submit, tmp_path):
     job = submit("-N 2 --open-mode=append", TRAPPING_TASKS)
     wait_until(lambda: len(lines(tmp_path / "started")) == 2, "both tasks")
+    assert [(one.jobs, one.nodes) for one in live.client.queue() if one.id == job] == [(1, ("n1", "n2"))]
     live.refab("signal", job, "USR1", "--to", "tasks")
     wait_until(lambda: lines(tmp_path / "seen") == ["0 got USR1", "1 got USR1"], "the signal")
     live.refab("signal", job, "USR1")
@@ -173,6 +174,9 @@ def test_a_job_fails_if_one_of_its_nodes_drops_out(live, submit, tmp_path):
     wait_until(lambda: lines(tmp_path / "daemon"), "the daemon's pid")
     os.kill(int(lines(tmp_path / "daemon")[0]), 9)
     assert live.await_state(job, "failed").reason.message == "ended by SIGKILL on n2"
+    assert "(1 job to run)" in live.refab("rescue", job).stdout
+    live.refab("cancel", job)
+    live.await_state(job, "cancelled")
 
 
 def test_the_variables_follow_an_override(run):

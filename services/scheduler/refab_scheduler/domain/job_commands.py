@@ -117,7 +117,7 @@ class JobCommands:
         warnings = self._rescues.check(submission, request)
         if count := self._rescues.apply(submission, request):
             self._dependencies.add_waiter(submission, request.ended, request.unsuccessful)
-        return requests.Rescued(jobs=count, warnings=warnings)
+        return requests.Rescued(jobs=min(count, submission.visible_size), warnings=warnings)
 
     @handles
     def change_job(self, request: requests.ChangeJob) -> requests.Changed:

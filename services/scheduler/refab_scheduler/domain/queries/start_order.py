@@ -115,10 +115,11 @@ class StartOrder:
         submission, indexes = group.submission, group.indexes
         first = self._views.job_of(submission, next(iter(indexes)))
         nodes = {self._allocations.of(job).resources.node for job in group.records if job.allocation_id}
-        is_one = len(indexes) == 1
+        count = min(len(indexes), submission.visible_size)
+        is_one = count == 1
         return QueueEntry(
             id=first.id if is_one else str(submission.id),
-            jobs=len(indexes),
+            jobs=count,
             indexes=None if is_one else _short_text(indexes),
             name=first.name,
             owner=first.owner,
