@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from refab import Executor
+from support.cluster import LocalCluster
 from support.python_functions import has_ended, square, started_pids, wait_for_file
 from support.waiting import wait_until
 
@@ -62,3 +63,29 @@ def test_the_decisions_about_calls_replay(local, tmp_path):
     for options in ([], ["--redact"]):
         (tmp_path / "export").write_text(local.refab("events", "export", *options).stdout)
         local.refab("events", "replay", "--verify", tmp_path / "export")
+
+
+def test_a_rescue_runs_a_failed_call_again(local, tmp_path):
+    with Executor(local.client) as pool:
+        failed = pool.submit(os.path.getsize, tmp_path / "late")
+        assert isinstance(failed.exception(), FileNotFoundError)
+        (tmp_path / "late").write_text("abc")
+        local.refab("rescue", failed.job_id)
+
+        assert pool.future(failed.job_id).result() == 3
+
+
+def test_the_arguments_of_a_waiting_call_outlive_the_retention_and_its_result_does_not(tmp_path):
+    settings = {"REFAB_JOB_FILE_RETENTION": "3s", "REFAB_FILE_SWEEP_INTERVAL": "200ms"}
+    with LocalCluster(tmp_path / "home", "nodes: [{name: n1, cpus: 1}]", settings) as local:
+        earlier = local.client.submit(["true"], hold=True)
+        with Executor(local.client, after=earlier.id) as waiting, Executor(local.client) as pool:
+            later = waiting.submit(len, bytes(100_000))
+            try:
+                ended = pool.submit(square, 3)
+                assert ended.result() == 9
+                wait_until(lambda: "has expired" in str(pool.future(ended.job_id).exception()), "the result to expire")
+            finally:
+                local.client.release(earlier)
+
+        assert later.result() == 100_000

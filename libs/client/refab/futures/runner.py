@@ -18,6 +18,9 @@ import cloudpickle
 RETURNED = b'{"code":"returned"}\n'
 """A result is one line of JSON, and then the pickle of the returned value or of the exception."""
 
+PLAIN_TYPES = (type(None), bool, int, float, str, bytes)
+"""These need no cloudpickle. A fork has to copy every page of memory that it touches, so that saves time."""
+
 Files = dict[str, int]
 """The descriptors of the call's files, by name."""
 Pickled = tuple[bytes | str, list[str]]
@@ -99,6 +102,8 @@ def _read(descriptor: int) -> bytearray:
 
 
 def _pickle_result(value: object) -> bytes:
+    if type(value) in PLAIN_TYPES:
+        return pickle.dumps(value)
     try:
         return bytes(cloudpickle.dumps(value))
     except Exception as error:
@@ -139,5 +144,7 @@ def _write(descriptor: int, *pieces: bytes) -> None:
 
 
 def _flush(stream: Any) -> None:
-    with suppress(Exception):  # The function may have closed or replaced it.
+    try:
         stream.flush()
+    except Exception:  # The function may have closed or replaced it.
+        return

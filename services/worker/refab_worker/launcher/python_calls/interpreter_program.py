@@ -138,8 +138,9 @@ def serve() -> None:
         os.chdir(request["folder"])
         for name in own_variables.keys() - request["variables"].keys():
             os.environ.pop(name, None)
+        changed = dict(request["variables"].items() - own_variables.items())
         own_variables = request["variables"]
-        os.environ.update(own_variables)
+        os.environ.update(changed)
         runner = runner or load_runner(files["setup"], result)
         if request["files"] != prepared_files:
             runner.prepare(files)
@@ -155,7 +156,7 @@ def serve() -> None:
             gc.freeze()  # Otherwise a collection in a fork would copy every page that holds an object.
         if not (pid := os.fork()):
             try:
-                launcher.close()
+                os.close(launcher.detach())
                 os.setpgid(0, 0)
                 os._exit(runner.run(files, request["index"], result))
             finally:
