@@ -4,6 +4,7 @@ import gzip
 import hashlib
 import json
 import os
+import pickle
 import random
 import signal
 import socket
@@ -309,6 +310,13 @@ def test_each_call_gets_its_own_large_arguments_however_many_there_are(pool):
 
     assert list(pool.map(lambda array: array[-1], arrays, chunksize=30)) == list(range(70))
     assert pool.submit(lambda *all: [array[0] for array in all], *arrays).result() == list(range(70))
+
+
+def test_slices_of_one_buffer_arrive_as_different_values(pool):
+    whole = memoryview(b"a" * 100_000 + b"b" * 100_000)
+    halves = [pickle.PickleBuffer(whole[:100_000]), pickle.PickleBuffer(whole[100_000:])]
+
+    assert list(pool.map(lambda half: bytes(half[:1]), halves)) == [b"a", b"b"]
 
 
 def test_only_the_owner_gets_a_result_or_can_name_the_arguments(local, pool):

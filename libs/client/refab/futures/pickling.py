@@ -128,7 +128,9 @@ class CallPickler:
             content = buffer.raw()
             if content.nbytes < LARGE_VALUE_BYTES or len(buffers) >= GROUP_FILES - 2:
                 return True
-            owner = memoryview(buffer).obj
+            owner: Any = memoryview(buffer).obj
+            if memoryview(owner).nbytes != content.nbytes:  # Other slices of that object have other content.
+                owner = buffer
             if id(owner) not in self._large_buffers:
                 self._large_buffers[id(owner)] = (owner, self._store_file(content))
             buffers.append(self._large_buffers[id(owner)][1])
