@@ -141,6 +141,28 @@ def test_the_released_client_reads_jobs_that_have_newer_options(cluster, tmp_pat
     assert cluster.client.job(child).spec.after == (f"each:{parent}",)
 
 
+def test_the_released_client_reads_and_submits_batch_scripts(cluster, tmp_path):
+    (tmp_path / "new.sh").write_text("#!/bin/sh\n#SBATCH --hold -N 2\ntrue\n")
+    (tmp_path / "array.sh").write_text("#!/bin/sh\n#SBATCH --hold -a 1-2 -o %j.out\ntrue\n")
+    (tmp_path / "old.sh").write_text("#!/bin/sh\n#SBATCH --mem=50M -o old.out\nsrun echo done\n")
+    wide, array = (cluster.json("submit", name, cwd=tmp_path)["id"] for name in ("new.sh", "array.sh"))
+    variables = os.environ | released.unpack(tmp_path / "release") | {"REFAB_HOME": str(cluster.home)}
+    program = f"""
+import refab
+client = refab.Client()
+assert {{"{wide}", "{array}"}} <= {{job.id for job in client.jobs(fold=True)}}
+assert [job.state for job in client.jobs("{array}")] == [client.job("{array}.1").state] * 2
+client.job("{wide}")
+"""
+
+    for words in (["-c", program], ["-m", "refab_cli", "submit", "--wait", "old.sh"]):
+        subprocess.run([sys.executable, "-P", *words], env=variables, cwd=tmp_path, check=True)
+
+    assert (tmp_path / "old.out").read_text() == "done\n"
+    for id in (wide, array):
+        cluster.client.cancel(id)
+
+
 def test_it_is_not_given_an_argument_that_is_not_utf8_and_does_not_misname_such_an_input(cluster, tmp_path):
     name = os.fsdecode(b"caf\xe9")
     id = cluster.client.submit(["echo", name], folder="/").id

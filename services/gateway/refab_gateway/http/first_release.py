@@ -1,6 +1,7 @@
 """Words jobs so that a client of the first release can read them.
 
 Such a client refuses a whole list of jobs if one of them has a condition `each:42`, so it is shown `ok:42` instead.
+It also refuses the placeholder `{slurm_id}`, which every batch script has, so that is filled in.
 It is recognised by its lack of a `User-Agent` header, which later clients, browsers and curl all send.
 """
 
@@ -11,7 +12,11 @@ from refab_common.contracts.jobs.start_conditions import SAME_INDEX, arrays_awai
 
 
 def readable_by_client(request: Request, jobs: tuple[Job, ...]) -> tuple[Job, ...]:
-    return jobs if "user-agent" in request.headers else tuple(map(_without_each, jobs))
+    return jobs if "user-agent" in request.headers else tuple(_without_each(_with_slurm_id(job)) for job in jobs)
+
+
+def _with_slurm_id(job: Job) -> Job:
+    return job.model_copy(update={"spec": job.spec.with_slurm_id(job.slurm_id or 0)}) if job.spec.templated else job
 
 
 def _without_each(job: Job) -> Job:
