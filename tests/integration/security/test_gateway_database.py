@@ -73,6 +73,7 @@ def contents(connection):
 
 
 IMPORTED = {
+    "removed_users": [],
     "state": 1234,
     "users": [tuple(ADA.values()), ("admin", None, None, None), ("former", None, None, None)],
     "tokens": [

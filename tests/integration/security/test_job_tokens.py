@@ -218,6 +218,30 @@ def test_it_follows_changes_to_its_owner(local):
     local.client.cancel(job)
 
 
+def test_a_removed_users_jobs_do_not_act_for_a_later_user_of_that_name(local, tmp_path):
+    earlier = enrol(local, "dee")
+    job, inside = start(local, earlier)
+    (tmp_path / "job.sh").write_text(f'echo "$REFAB_JOB_TOKEN" >{local.folder}/late-1; exec sleep 600')
+    (tmp_path / "job.sub").write_text(f"executable = /bin/sh\narguments = {tmp_path}/job.sh\nqueue\n")
+    (tmp_path / "first.sub").write_text("executable = /bin/true\nhold = true\nqueue\n")
+    (tmp_path / "flow.dag").write_text("JOB first first.sub\nJOB late job.sub\nPARENT first CHILD late\n")
+    variables = os.environ | {"REFAB_URL": earlier.url, "REFAB_TOKEN": earlier.token, "REFAB_TLS_CA": local.ca}
+    subprocess.run([*REFAB, "submit", "flow.dag"], env=variables, cwd=tmp_path, check=True)
+    (first,) = wait_until(lambda: local.client.jobs(user="dee", state="held"), "the workflow's first job")
+
+    local.client.remove_user("dee")
+    later = enrol(local, "dee")
+    local.client.release(first.id)
+
+    for client in (inside, using(local, token_of(local, "late"))):
+        with pytest.raises(Refused, match="an earlier user dee"):
+            client.whoami()
+    own, inside_own = start(local, later)
+    assert inside_own.whoami().job == own
+    for id in (job, first.workflow, own):
+        local.client.cancel(id)
+
+
 def test_it_outlasts_a_restart_of_its_worker(local):
     job, inside = start(local, local.client, tolerate=["head"], require=["node=head"])
 

@@ -33,6 +33,8 @@ class AccountCopy:
     """None until the database has been read."""
     users: dict[str, User] = field(default_factory=dict)
     tokens: dict[str, Token] = field(default_factory=dict)
+    removal_times: dict[str, float] = field(default_factory=dict)
+    """For each name whose user has ever been removed, when that last happened."""
 
 
 class AccountCache:
@@ -124,4 +126,7 @@ def _read_if_changed(connection: Connection, copy: AccountCopy) -> AccountCopy:
             copy.users[row.name] = User.model_validate(row, from_attributes=True)
         if row.digest:
             copy.tokens[row.digest] = Token.model_validate(row, from_attributes=True)
+    # This is read last, so a copy that has a user also has the removal of the earlier user of that name.
+    for row in connection.execute(select(tables.removed_users)):
+        copy.removal_times[row.name] = row.removed_at
     return copy

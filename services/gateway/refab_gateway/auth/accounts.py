@@ -16,7 +16,7 @@ from refab_common.storage.database import Result
 from refab_gateway.auth.account_cache import MAX_AGE_SECONDS, AccountCache, AccountCopy
 from refab_gateway.auth.callers import Caller
 from refab_gateway.storage.database import NOT_REACHED, GatewayDatabase
-from refab_gateway.storage.tables import mark_accounts_changed, tokens, users
+from refab_gateway.storage.tables import mark_accounts_changed, removed_users, tokens, users
 
 MOST_TOKENS = 200
 """The most tokens that one user may have."""
@@ -90,8 +90,19 @@ class Accounts:
 
     async def remove_user(self, name: str) -> None:
         """The database deletes their tokens with them."""
+
+        def remove(connection: Connection) -> None:
+            connection.execute(delete(users).where(users.c.name == name))
+            connection.execute(delete(removed_users).where(removed_users.c.name == name))
+            # Another gateway can accept the user's jobs until its cached copy of the users expires.
+            connection.execute(insert(removed_users).values(name=name, removed_at=time.time() + MAX_AGE_SECONDS))
+
         self._check_not_first_operator((await self.user(name)).name)
-        await self._write_and_wait(lambda connection: connection.execute(delete(users).where(users.c.name == name)))
+        await self._write_and_wait(remove)
+
+    async def removal_time(self, name: str) -> float | None:
+        """Returns when a user of this name was last removed, or None if that has never happened."""
+        return (await self.cache.recent()).removal_times.get(name)
 
     async def tokens(self, caller: Caller, name: str | None) -> list[Token]:
         """Without a name, an operator gets everybody's."""

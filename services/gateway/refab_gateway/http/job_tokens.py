@@ -12,6 +12,8 @@ from refab_common.contracts.requests.job_tokens import (
     GetRunningAttempt,
     RunningAttempt,
 )
+from refab_common.contracts.requests.scheduler import GetJob
+from refab_common.contracts.workflows import Describe
 from refab_common.errors import NotFound, Refused
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
@@ -50,12 +52,21 @@ class JobTokenChecker:
             owner = await self._backend.accounts.user(attempt.owner)
         except NotFound:
             raise Refused(f"the owner of job {attempt.job}, {attempt.owner}, is no longer a user") from None
-        # Otherwise a removed user's job could act for the next person who is given that name.
         if owner.unix_user != attempt.unix_user:
             raise Refused(f"job {attempt.job} runs as another Unix user than {owner.name} now has")
         if owner.role != "operator" and attempt.namespace not in owner.namespaces:
             raise Refused(f"{owner.name} is no longer in {attempt.namespace}, the namespace of job {attempt.job}")
+        removed_at = await self._backend.accounts.removal_time(owner.name)
+        if removed_at and await self._submission_time(attempt.job) < removed_at:
+            raise Refused(f"job {attempt.job} was submitted by an earlier user {owner.name}, who has been removed")
         return Caller(owner).within_job(attempt.job, attempt.namespace)
+
+    async def _submission_time(self, id: str) -> float:
+        """A workflow goes on submitting jobs after its owner is removed, so for those jobs its own time counts."""
+        job = await self._backend.ask(GetJob(job=id))
+        if job.workflow:
+            job = (await self._backend.ask(Describe(id=job.workflow))).job
+        return job.submitted_at
 
     async def _attempt_of(self, secret: bytes) -> RunningAttempt:
         digest = hashlib.sha256(secret).digest()

@@ -44,6 +44,14 @@ users = Table(
     Column("namespaces", JSON),
 )
 
+# When a user of each name was last removed. Jobs from before then must not act for a later user of that name.
+removed_users = Table(
+    "removed_users",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("removed_at", Double, nullable=False),
+)
+
 tokens = Table(
     "tokens",
     metadata,
