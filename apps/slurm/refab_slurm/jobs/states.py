@@ -78,6 +78,9 @@ _REASONS = {
     "exit-code": "NonZeroExitCode",
     "signal": "JobLaunchFailure",
     "cannot-start": "JobLaunchFailure",
+    "missing-folder": "JobLaunchFailure",
+    "lost": "NodeDown",
+    "interrupted": "NodeDown",
     "time-limit": "TimeLimit",
     "memory-limit": "OutOfMemory",
 }

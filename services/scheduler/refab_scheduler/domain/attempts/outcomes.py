@@ -239,6 +239,9 @@ class AttemptOutcomes:
             if more_memory:
                 self._store.specs.raise_memory(self._store.submission_of(job), job.index, more_memory)
                 job.reason = reason if spec.on_memory_overuse == "hold" else None
+            elif job.requested_action != "cancel" and _fails_as_in_slurm(attempt, reason, spec):
+                self._store.finish(job, "failed", reason)
+                continue
             elif attempt.outcome in NEEDS_A_PERSON or reason.code in ("set-aside", "restored"):
                 job.reason = reason
             elif attempt.outcome in NOT_ITS_FAULT:
@@ -324,3 +327,10 @@ def failure_reason(attempt: AttemptRecord, detail: str | None, time_limit: float
         "interrupted": f"the worker on {node} stopped",
     }
     return Reason(code=outcome or "lost", message=messages.get(outcome, f"{detail or outcome} on {node}"))
+
+
+def _fails_as_in_slurm(attempt: AttemptRecord, reason: Reason, spec: JobSpec) -> bool:
+    """Whether a batch script fails where another job would be held. Tools for Slurm wait for ever for a held job."""
+    if not spec.tasks or reason.code in ("set-aside", "restored", REQUEUED, HELD_BY_USER):
+        return False
+    return attempt.outcome == "missing-folder" or (attempt.outcome in NOT_ITS_FAULT and not spec.rerun)

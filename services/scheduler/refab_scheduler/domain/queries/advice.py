@@ -58,6 +58,8 @@ def advice_for(job: Job, code: str) -> str | None:
     advice = ADVICE.get(code, RELEASE if job.state == "held" else "")
     if code == "memory-limit" and job.state == "failed":
         advice = MORE_MEMORY
+    elif code in ("lost", "interrupted", "missing-folder") and job.state == "failed":
+        advice = advice.replace("`refab release {id}`", "`refab rescue {rescued}`")
     elif code == "start-by-passed" and job.workflow:  # The node would submit its job with the same time again.
         advice = START_AT_ANY_TIME
     elif code == "image-quarantined" and spec.image:
