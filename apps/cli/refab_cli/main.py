@@ -15,6 +15,7 @@ import typer
 from refab_cli.groups import LazyGroup
 from refab_cli.output import notice
 from refab_common.errors import RefabError
+from refab_common.escaped_bytes import protect_private_characters
 
 
 class _Commands(LazyGroup):
@@ -74,7 +75,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         try:
-            app(prog_name="refab")
+            app(args=[protect_private_characters(word) for word in sys.argv[1:]], prog_name="refab")
         finally:
             if sys.stdout:
                 sys.stdout.flush()

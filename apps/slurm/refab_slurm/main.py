@@ -8,6 +8,7 @@ import sys
 from importlib import import_module
 
 from refab_common.errors import RefabError
+from refab_common.escaped_bytes import protect_private_characters
 from refab_slurm.options import BadUsage, Finished
 
 
@@ -34,7 +35,7 @@ def main(name: str) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="surrogateescape")
     try:
-        status = run_command(name, sys.argv[1:])
+        status = run_command(name, [protect_private_characters(word) for word in sys.argv[1:]])
         if sys.stdout:
             sys.stdout.flush()
     except OSError as error:

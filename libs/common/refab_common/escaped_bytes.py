@@ -11,6 +11,15 @@ Every command imports this module, so it must stay cheap to import.
 _ESCAPES = {0xDC00 + byte: 0x10FE00 + byte for byte in range(0x80, 0x100)}
 _SURROGATES = {escape: surrogate for surrogate, escape in _ESCAPES.items()}
 _SHOWN = {code: f"\\x{code & 0xFF:02x}" for code in (*_ESCAPES, *_SURROGATES)}
+_AS_BYTES = {escape: chr(escape).encode().decode("ascii", "surrogateescape") for escape in _SURROGATES}
+
+
+def protect_private_characters(argument: str) -> str:
+    """Turns each real character that would be mistaken for an escaped byte into its own four bytes.
+
+    Use it only on text that comes straight from the operating system, such as a command's arguments.
+    """
+    return argument if argument.isascii() else argument.translate(_AS_BYTES)
 
 
 def escape_bytes(text: str) -> str:

@@ -109,3 +109,8 @@ def test_inputs_and_outputs_keep_their_names(local, folder):
 def test_a_failure_quotes_the_name(local, folder, command, options):
     job = local.client.run(command, folder=folder, **options)
     assert (job.state, "caf\\xe9" in job.reason.message) == ("failed", True)
+
+
+@pytest.mark.parametrize("line", [f'{REFAB} run -- echo "$P"', 'sbatch -WQ -o out --wrap "echo $P" && cat out'])
+def test_an_argument_keeps_a_real_character_from_the_range_that_stands_for_bytes(shell, line):
+    assert shell(f"P='\U0010fee9'; {line}") == "\U0010fee9\n".encode()
