@@ -77,6 +77,7 @@ def test_a_workflows_id_or_name_stands_for_its_jobs(local):
     local.await_state(job, "held")
     client.release(name="pipeline")
     await_words(local, job, 4)
+    assert "The unfinished workflow" in local.refab("jobs", "--name", "pipeline").stderr
     assert local.refab("cancel", "--name", "pipeline").stdout == "Cancelled 2 jobs\n"
     local.await_state(id, "cancelled")
 

@@ -2,6 +2,7 @@
 
 import shlex
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,6 +19,7 @@ from refab_cli.output import (
     format_optional_size,
     format_peak,
     format_time,
+    notice,
     print_fields,
     print_json,
     print_report,
@@ -26,6 +28,8 @@ from refab_cli.output import (
     say,
 )
 from refab_cli.parameters import JobId, JsonFlag, argument, flag, option
+from refab_common.errors import Unreachable
+from refab_common.escaped_bytes import escape_bytes
 from refab_common.units import format_duration, format_size, parse_duration, plural
 
 if TYPE_CHECKING:
@@ -77,7 +81,8 @@ def jobs(
 ) -> None:
     """List jobs, finished ones too."""
     fold = not (json or id)  # A folded list has one row for each array, and not one for each of its jobs.
-    found = refab.Client().jobs(
+    client = refab.Client()
+    found = client.jobs(
         id,
         state=state or None,
         user=user,
@@ -89,6 +94,17 @@ def jobs(
         all_attempts=json,
     )
     print_report(json, found, _print_jobs, if_empty="No jobs.")
+    if name and not (id or state or json):
+        _mention_workflows(client, escape_bytes(name), user, namespace)
+
+
+def _mention_workflows(client: "refab.Client", name: str, user: str | None, namespace: str | None) -> None:
+    """People use this list to see what `refab cancel --name` would cancel, and that includes workflows."""
+    with suppress(Unreachable):  # Jobs can be listed while the workflow service is down.
+        for one in client.workflows():
+            is_selected = one.name == name and user in (None, one.owner) and namespace in (None, one.namespace)
+            if is_selected and one.ended_at is None:
+                notice(f"The unfinished workflow {one.id} has that name; `refab jobs {one.id}` lists its jobs.")
 
 
 def _print_jobs(found: "list[Job]") -> None:
