@@ -86,7 +86,7 @@ SPEC = {"command": ["true"], "folder": "/"}
         ("POST", "/jobs", {"spec": SPEC, "environment": {"A=B": ""}}, 400, "cannot name a variable"),
         ("POST", "/jobs", {"spec": SPEC, "environment": {"A": "\0"}}, 400, "without a NUL"),
         ("POST", "/jobs/wait", {"jobs": []}, 400, "must not be empty"),
-        ("POST", "/jobs/wait", {"jobs": ["\ud800"]}, 400, "not valid Unicode"),
+        ("POST", "/jobs/wait", {"jobs": ["\ud800"]}, 400, "'\\ud800' is not a job id"),
         ("GET", f"/jobs?since={10**25}", None, 400, "out of range"),
         ("GET", "/jobs?state=asleep", None, 400, "state"),
         ("GET", "/jobs/x", None, 400, "not a job id"),
