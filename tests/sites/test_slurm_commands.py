@@ -58,6 +58,8 @@ squeue -r -j 9_1,9_2
 squeue -j 9_3
 squeue -h -j 6,7
 squeue -j x
+squeue -j ''
+squeue -j 6 -O tres-per-job,tres-per-task
 squeue -t nothing
 squeue --colour
 squeue -n held,waits -u root -S j
@@ -159,6 +161,7 @@ scontrol update JobId=1 TimeLimit=1
 CHANGES = """
 scontrol update JobId=4 TimeLimit=+10 JobName=renamed; squeue -j 4 -o '%j %l'
 scontrol update JobId=6 TimeLimit=2-0; squeue -j 6 -o %l
+scontrol update job 4 MinMemoryCPU=200; squeue -j 4 -o %m
 scontrol uhold 7; squeue -j 7 -o '%T %r'
 scancel '9_[1-2]' 9_5; squeue -r -j 9 -S i
 scancel -t PD -n array; squeue -j 9

@@ -150,3 +150,46 @@ def test_a_user_whose_name_is_not_their_unix_name_sees_and_changes_only_their_ow
     assert ann.run(f"scancel {other}").returncode == 1
     ann.output("scancel -n shared")
     assert slurm.output("squeue -h -n shared -o %i") == f"{other}\n"
+
+
+def test_an_empty_list_of_ids_selects_no_job(slurm):
+    id = slurm.submit("--hold --wrap true")
+
+    assert slurm.output("squeue -h -j ''; squeue -h --jobs=") == ""
+    assert id in slurm.output("squeue -h -o %i -j").split()
+    slurm.output(f"scancel {id}")
+
+
+def test_a_name_may_have_commas_and_equals_signs(cluster, slurm):
+    named, other = (slurm.submit(f"--begin=now+1hour -J {name} --wrap true") for name in ("lr=1,seed", "seed"))
+
+    slurm.output("scontrol hold JobName=lr=1,seed")
+    assert cluster.client.job(named).state == "held"
+    slurm.output("scancel -n lr=1,seed")
+
+    assert [cluster.client.job(id).state for id in (named, other)] == ["cancelled", "pending"]
+    slurm.output(f"scancel {other}")
+
+
+def test_scontrol_changes_the_start_time_and_the_memory_for_each_cpu(cluster, slurm):
+    id = slurm.submit("--begin=now+1hour --wrap true")
+
+    slurm.output(f"scontrol update job {id} MinMemoryCPU=200 NumCPUs=2 StartTime=2099-01-02T03:04:05")
+    assert slurm.output(f"squeue -h -j {id} -o '%m %S'") == "400M 2099-01-02T03:04:05\n"
+    assert slurm.output(f"squeue -h -j {id} -O PendingTime:").strip().isdecimal()
+    slurm.output(f"scontrol update JobId={id} StartTime=now")
+    cluster.await_state(id, "succeeded")
+
+
+def test_columns_for_limits_and_figures_that_refab_lacks_are_empty(slurm):
+    id = slurm.submit("--wait --wrap true")
+
+    assert slurm.output("sacctmgr -nP show qos format=name,priority,maxwall,maxtresperuser") == "normal|||\n"
+    assert slurm.output(f"sacct -XnP -j {id} -o JobID,MaxPagesNode,ConsumedEnergyRaw") == f"{id}||\n"
+
+
+def test_a_script_whose_folder_is_missing_fails(slurm, tmp_path):
+    done = slurm.run(f"sbatch --parsable --wait -D {tmp_path}/missing -o /dev/null --wrap true")
+
+    assert done.returncode == 1
+    assert slurm.output(f"sacct -XnP -o State,Reason -j {done.stdout}") == "FAILED|JobLaunchFailure\n"

@@ -37,6 +37,13 @@ FIELDS: list[ReportField[Association]] = [
     ReportField("QOS", 20, lambda row: ",".join(row.qos)),
     ReportField("User", 10, lambda row: row.user),
 ]
+_LIMITS = """
+    Fairshare Flags GrpCPUs GrpJobs GrpSubmit GrpTRES GrpTRESMins GrpWall MaxCPUs MaxJobs MaxJobsPerUser MaxJobsPU
+    MaxNodes MaxSubmit MaxSubmitJobs MaxSubmitJobsPerUser MaxSubmitPU MaxTRES MaxTRESPerJob MaxTRESPerUser MaxTRESPU
+    MaxWall MinTRES Priority
+"""
+"""These columns stay empty, because Refab's limits belong to namespaces and have other forms."""
+FIELDS += [ReportField(name, 11, lambda _: "") for name in _LIMITS.split()]
 FORMATS = {
     "users": "User,DefaultAccount,AdminLevel",
     "accounts": "Account,Description,Organization",

@@ -54,6 +54,8 @@ def run(arguments: list[str]) -> int:
         raise BadInput(f"--{empty[0]} needs a value")
     gateway = Gateway()
     selection = JobSelection(gateway, line, states)
+    if "name" in filters:
+        selection.names = {line.options["name"]}  # Unlike squeue, scancel takes one name, which may have commas.
     if unknown := set(line.items_of("partition")) - {one.name for one in selection.site.partitions()}:
         raise BadInput(f"Invalid partition name {min(unknown)}; `sinfo` lists the partitions")
     if unknown := set(line.items_of("qos")) - set(selection.site.qos_names()):

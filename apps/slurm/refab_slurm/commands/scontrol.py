@@ -17,7 +17,7 @@ Usage: scontrol [-o] COMMAND
   hold IDS, release IDS     keep jobs from starting, or let them start
   requeue IDS               stop jobs and queue them again; requeuehold also holds them
   update JobId=ID KEY=VALUE...
-                            change TimeLimit, JobName, Nice, Priority, NumCPUs or MinMemoryNode
+                            change TimeLimit, JobName, Nice, StartTime, NumCPUs, MinMemoryNode and others
   update NodeName=HOSTS State=DRAIN|DOWN|RESUME [Reason=TEXT]
   ping                      say whether the cluster answers
   -o, --oneliner            print each record on one line

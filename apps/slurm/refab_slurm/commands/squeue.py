@@ -80,9 +80,11 @@ def run(arguments: list[str]) -> int:
     columns = _columns(options)
     # As in Slurm, the ids may also be the next word, though the value of --jobs is optional.
     ids = [id.job for id in parse_job_ids([value for name, value in line.in_order if name == "jobs"] + line.words)]
+    # An empty value often comes from a shell variable that is not set, and must not select all jobs.
+    selects_nothing = not ids and (bool(line.words) or "--jobs=" in arguments)
     gateway = Gateway()
     for _ in count() if "iterate" in options else [0]:
-        jobs = _find(gateway, line, ids)
+        jobs = [] if selects_nothing else _find(gateway, line, ids)
         if jobs is None:
             print("slurm_load_jobs error: Invalid job id specified", file=sys.stderr)
             return 1

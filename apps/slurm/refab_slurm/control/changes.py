@@ -1,5 +1,6 @@
 """The commands of `scontrol` that change jobs and nodes."""
 
+import math
 import re
 import sys
 
@@ -7,6 +8,7 @@ from refab.connection import path_segment
 from refab_common.errors import BadInput, Forbidden, NotFound, Refused, TooFast
 from refab_common.slurm.lists import expand_hosts
 from refab_common.units import parse_size
+from refab_jobfiles.sbatch.moments import parse_future_moment
 from refab_jobfiles.sbatch.values import parse_count, parse_time_limit
 from refab_slurm.gateway import Gateway, Json
 from refab_slurm.jobs.selection import JobSelection, parse_job_ids
@@ -15,6 +17,9 @@ from refab_slurm.nodes import CORDONED, DRAINING
 from refab_slurm.options import CommandLine
 
 JOB_ACTIONS = ("hold", "uhold", "release", "requeue", "requeuehold")
+_JOB_KEYS = (
+    "TimeLimit, JobName, Nice, Priority, StartTime, Reservation, NumCPUs, MinCPUsNode, MinMemoryNode and MinMemoryCPU"
+)
 _ENDED = ("succeeded", "failed", "cancelled")
 
 
@@ -25,7 +30,7 @@ def change_jobs(action: str, words: list[str]) -> int:
     gateway = Gateway()
     ids = []
     for word in words:
-        key, _, value = word.rpartition("=")
+        key, _, value = word.partition("=") if "=" in word else ("", "", word)
         if key.lower() in ("name", "jobname"):
             selection = JobSelection(gateway, CommandLine({"me": ""}, [], []), ACTIVE_STATES)
             selection.names = {value}
@@ -79,6 +84,8 @@ def _change_job(gateway: Gateway, action: str, id: str) -> None:
 
 
 def update(words: list[str]) -> int:
+    if len(words) > 1 and words[0].lower() in ("job", "jobid", "node", "nodename"):
+        words = [f"{words[0]}={words[1]}", *words[2:]]  # Slurm also takes `update job 42 ...`.
     settings = {}
     for word in words:
         if not (match := re.fullmatch(r"(\w+)([+-]?)=(.*)", word, re.DOTALL)):
@@ -99,7 +106,11 @@ def _update_jobs(ids: list[str], settings: dict[str, str]) -> int:
     for id in ids:
         try:
             job = gateway.get(f"/jobs/{id}")
-            changes = dict(_job_change(key, value, job["spec"]) for key, value in settings.items())
+            changes: Json = {}
+            # The memory for each CPU comes last, so that it counts the CPUs that the same command sets.
+            for key in sorted(settings, key=lambda key: key == "minmemorycpu"):
+                field, value = _job_change(key, settings[key], job["spec"] | changes)
+                changes[field] = value
             if job["state"] in _ENDED:
                 raise Refused("Job has already finished")
             reply = gateway.change(f"/jobs/{id}/update", {"changes": changes})
@@ -126,10 +137,15 @@ def _job_change(key: str, value: str, spec: Json) -> tuple[str, object]:
         return "priority", -number if key == "nice" else number
     if key == "minmemorynode":
         return "memory_bytes", parse_size(value)
+    if key == "minmemorycpu":
+        return "memory_bytes", parse_size(value) * math.ceil(spec["cpus"])
+    if key in ("starttime", "eligibletime"):
+        return "begin", parse_future_moment(value)
+    if key in ("reservation", "reservationname"):
+        return "reservation", value or None
     if key == "mincpusnode" or (key == "numcpus" and not spec["gang"]):
         return "cpus", parse_count(value)
-    known = "TimeLimit, JobName, Nice, Priority, NumCPUs, MinCPUsNode and MinMemoryNode"
-    raise BadInput(f"Update of this parameter is not supported: {key}={value}; Refab can change {known}")
+    raise BadInput(f"Update of this parameter is not supported: {key}={value}; Refab can change {_JOB_KEYS}")
 
 
 def _new_time_limit(text: str, limit: float | None) -> float | None:

@@ -137,9 +137,12 @@ ACCOUNTING_FIELDS: list[ReportField[Record]] = [
 ]
 
 _NOT_RECORDED = """
-    AdminComment AveCPU AveCPUFreq AveDiskRead AveDiskWrite AvePages AveRSS AveVMSize ConsumedEnergy Flags GID
-    MaxDiskRead MaxDiskWrite MaxPages MaxRSSNode MaxRSSTask MaxVMSizeNode MinCPU Planned Reserved SubmitLine Suspended
-    SystemCPU TRESUsageInAve TRESUsageInMax TRESUsageInTot UserCPU WCKey
+    AdminComment AssocID AveCPU AveCPUFreq AveDiskRead AveDiskWrite AvePages AveRSS AveVMSize ConsumedEnergy
+    ConsumedEnergyRaw Flags GID Layout MaxDiskRead MaxDiskReadNode MaxDiskReadTask MaxDiskWrite MaxDiskWriteNode
+    MaxDiskWriteTask MaxPages MaxPagesNode MaxPagesTask MaxRSSNode MaxRSSTask MaxVMSizeNode MaxVMSizeTask MinCPU
+    MinCPUNode MinCPUTask Planned ReqCPUFreq Reserved ResvCPU SubmitLine Suspended SystemCPU TRESUsageInAve
+    TRESUsageInMax TRESUsageInMin TRESUsageInTot TRESUsageOutAve TRESUsageOutMax TRESUsageOutMin TRESUsageOutTot UserCPU
+    WCKey
 """
 """These columns stay empty, as they do in a Slurm that gathers no such figures."""
 ACCOUNTING_FIELDS += [ReportField(name, 10, lambda _: "") for name in _NOT_RECORDED.split()]

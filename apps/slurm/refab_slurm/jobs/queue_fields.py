@@ -1,5 +1,7 @@
 """The columns that `squeue` can show."""
 
+import time
+
 from refab_common.units import MIB
 from refab_slurm.formats.columns import Field
 from refab_slurm.formats.values import format_memory, format_moment, format_short_duration
@@ -22,6 +24,10 @@ def _nodes_or_reason(job: SlurmJob) -> str:
 
 def _start(job: SlurmJob) -> str:
     return format_moment(job.expected_start if job.state == "PENDING" else job.start_time, "N/A")
+
+
+def _seconds_pending(job: SlurmJob) -> int:
+    return int((job.start_time or (job.submit_time if job.has_ended else time.time())) - job.submit_time)
 
 
 def _user_id(job: SlurmJob) -> object:
@@ -78,11 +84,15 @@ QUEUE_FIELDS: list[Field[SlurmJob]] = [
     Field("", "cpus-per-task", "CPUS_PER_TASK", lambda job: job.cpus_per_task),
     Field("", "exit_code", "EXIT_CODE", lambda job: job.exit_status[0] << 8 | job.exit_status[1]),
     Field("", "numtasks", "TASKS", lambda job: job.task_count),
+    Field("", "pendingtime", "PENDING_TIME", _seconds_pending),
     Field("", "requeue", "REQUEUE", lambda job: int(job.spec["rerun"])),
     Field("", "restartcnt", "RESTART_COUNT", lambda job: job.restarts),
     Field("", "stderr", "STDERR", lambda job: job.stream_path("stderr")),
     Field("", "stdin", "STDIN", lambda job: job.stream_path("stdin")),
     Field("", "stdout", "STDOUT", lambda job: job.stream_path("stdout")),
     Field("", "system_comment", "SYSTEM_COMMENT", lambda job: job.message or NULL),
+    # Refab turns every request for GPUs into one for each node, which `tres-per-node` shows.
+    Field("", "tres-per-job", "TRES_PER_JOB", lambda _: "N/A"),
+    Field("", "tres-per-task", "TRES_PER_TASK", lambda _: "N/A"),
     Field("", "tres-alloc tres", "TRES_ALLOC", lambda job: format_resources(job.resources())),
 ]
