@@ -240,9 +240,10 @@ def test_a_job_on_two_nodes_is_shown_as_one(both):
     assert _result(refab, line) == _result(slurm, line)
 
 
-def test_a_script_has_slurms_directives_and_variables(both):
+@pytest.mark.parametrize("tasks", ["-n 1", "-N 1", "--ntasks-per-node=1"])
+def test_a_script_has_slurms_directives_and_variables(both, tasks):
     script = """#!/bin/bash
-#SBATCH -J script -A default -o script.out -t 5 -n 1 -c 2 --mem-per-cpu=100 --ntasks-per-core=1 --begin=now -d singleton
+#SBATCH -J script -A default -o script.out -t 5 -c 2 --mem-per-cpu=100 --ntasks-per-core=1 --begin=now -d singleton
 #sbatch -J lower
   #SBATCH -J indented
 echo "$SLURM_JOB_NAME was restarted ${SLURM_RESTART_COUNT-no} times"
@@ -251,6 +252,6 @@ env | grep -E '^SLURM_(CPUS_|MEM_|NTASKS|NPROCS|NNODES|TASKS_|JOB_(USER|.ID|ACCO
     slurm, refab = both
     for commands in both:
         commands.output("scancel --me")
-        commands.submit("--wait", script)
+        commands.submit(f"--wait {tasks}", script)
 
     assert _result(refab, "cat script.out") == _result(slurm, "cat script.out")

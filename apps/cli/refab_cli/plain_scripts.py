@@ -7,11 +7,12 @@ from pathlib import Path
 
 from refab_cli.job_file_detection import file_kind
 from refab_cli.job_flags import SANDBOX_OPTIONS, GivenOptions
+from refab_common.errors import BadInput
 
 _INTERPRETERS = {"": "/bin/sh", ".sh": "/bin/sh", ".bash": "bash", ".py": "python3"}
 """For a script without a #! line, by the suffix of its name."""
 _JOB_FILE_SUFFIXES = (".yaml", ".yml", ".json", ".sub", ".submit", ".dag")
-_SBATCH_LINE = re.compile(r"^[ \t]*#SBATCH", re.MULTILINE | re.IGNORECASE)
+_SBATCH_LINE = re.compile(r"(^|\r)[ \t]*#SBATCH", re.MULTILINE | re.IGNORECASE)
 _READER_OF_JOB_FILES = re.compile(r"\b(refab\s+submit|condor_submit\w*|sbatch)\b")
 _LINE_OF_A_JOB_FILE = re.compile(
     r"^[ \t]*([\w\"'-]+\s*:(\s|$)|-\s|---|\{\s*[\w\"']+\s*:|(executable|arguments|universe)\s*=|queue\b)",
@@ -28,6 +29,7 @@ def as_script(words: list[str], options: GivenOptions) -> tuple[list[str], Given
         return None  # It names a program on the PATH, even if a file here has the same name.
     if (interpreter := _interpreter(path)) is None:
         return None
+    _check_line_ends(path)
     options = {"name": path.name} | options
     script = words[0] if "/" in words[0] else f"./{words[0]}"
     if interpreter and not SANDBOX_OPTIONS.isdisjoint(options):
@@ -35,6 +37,14 @@ def as_script(words: list[str], options: GivenOptions) -> tuple[list[str], Given
         options["input"] = [*options.get("input", ()), script]
         script = f"./{path.name}"
     return [*interpreter, script, *arguments], options
+
+
+def _check_line_ends(path: Path) -> None:
+    """A shell would take such a script for one long comment, and succeed without running anything."""
+    with path.open("rb") as file:
+        first_line = file.readline(_LONGEST_READ)
+    if first_line.startswith(b"#") and b"\r" in first_line.rstrip():
+        raise BadInput(f"{path}: its lines end in carriage returns; save it with Unix line ends")
 
 
 def _interpreter(path: Path) -> list[str] | None:

@@ -14,8 +14,8 @@ from refab_common.job_options.declaration import INTERFACES, Declaration
 from refab_jobfiles.yaml_job import JobKeys
 from refab_jobfiles.yaml_workflow import NodeKeys
 
-NOT_OPTIONS = {"command", "image", "image_path", "stored_inputs", "templated", "variables"}
-NOT_OPTIONS |= {"exit_rules", "folder_inode", "slurm_names", "tasks"}
+NOT_OPTIONS = {"call", "command", "image", "image_path", "stored_inputs", "templated", "variables"}
+NOT_OPTIONS |= {"comment", "deadline", "exit_rules", "folder_inode", "folder_machine", "slurm_names", "tasks"}
 LEFT_OUT = {
     "submit": {"folder", "send_program", "terminal"},
     "run": {"folder", "hold", "send_program", "terminal"},

@@ -3,6 +3,7 @@
 import pytest
 
 from refab_cli.plain_scripts import as_script
+from refab_common.errors import BadInput
 
 
 @pytest.fixture(autouse=True)
@@ -39,6 +40,7 @@ def test_a_script_becomes_a_command_with_its_name(tmp_path, name, text, mode, co
         ("job", "executable = /bin/true\n"),
         ("job", "JOB a a.sub\n"),
         ("job.sh", "#!/bin/sh\n#SBATCH -n 1\n"),
+        ("job.sh", "#!/bin/sh\r#SBATCH -n 1\rtrue\r"),
         ("notes.txt", "rm those files\n"),
         ("empty.sh", "\n"),
     ],
@@ -47,6 +49,12 @@ def test_other_files_are_left_to_the_readers_of_job_files(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     (tmp_path / name).chmod(0o755)
     assert as_script([name], {}) is None
+
+
+def test_a_script_that_a_shell_would_take_for_one_comment_is_refused(tmp_path):
+    (tmp_path / "a.sh").write_bytes(b"# Fits the model.\rpython fit.py\r")
+    with pytest.raises(BadInput, match="its lines end in carriage returns"):
+        as_script(["a.sh"], {})
 
 
 def test_a_file_does_not_hide_a_program_on_the_path(tmp_path):

@@ -101,7 +101,7 @@ class Problems:
 
     _warnings: dict[str, None] = field(default_factory=dict)
     missing: dict[str, None] = field(default_factory=dict)
-    """Messages about files that are not there or cannot be written. Only a dry run goes on despite them."""
+    """Problems despite which only a dry run goes on, such as files that are not there or cannot be written."""
 
     @property
     def warnings(self) -> list[str]:

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 
 import pytest
 
+from refab.calls.workflows import check_complete
 from refab.environment import make_environment
 from refab.submission import make_spec
 from refab_common.contracts import events
@@ -43,7 +44,9 @@ def spec_of(read):
         ("--requeue", {"rerun": True, "append": False, "retry_output": "replace"}),
         ("--no-requeue --open-mode=append", {"rerun": False, "append": True, "retry_output": "append"}),
         ("--time-min=5 -t 10", {"time_limit": 600}),
-        ("--gres=none,lscratch:0", {"gpus": 0}),
+        ("--gres=none,mps:0", {"gpus": 0}),
+        ("--gres=gpu:2 --gpus-per-node=2", {"gpus": 2}),
+        ("-n 4 --gpus=1 --cpus-per-gpu=2", {"cpus": 4}),
     ],
 )
 def test_an_option_is_honoured(spec_of, line, fields):
@@ -56,9 +59,9 @@ def test_an_option_is_honoured(spec_of, line, fields):
     """
     --batch=a --bb=x --bbf=x --container=x --export-file=x --gid=1 --uid=1 --gpus-per-socket=1 --licenses=matlab
     --reboot --test-only --wrap=true --tres-bind=x --sockets-per-node=2 --cores-per-socket=10 --extra-node-info=2:4
-    --ntasks-per-socket=2 --threads-per-core=2 --gres=lscratch:10 --gres=gpu:1,mps:50 --dependency=after:3
+    --ntasks-per-socket=2 --threads-per-core=2 --gres=gpu:a:1,gpu:b:1 --gres=gpu:1,mps:50 --dependency=after:3
     --dependency=afterok:3?afterok:4 --dependency=afterok:3:4? --dependency=expand:3 --constraint=a*2 --constraint=a&b|c
-    --reservation=a,b --open-mode=keep --begin=soon --deadline=25:00 --propagate=TIME
+    --reservation=a,b --open-mode=keep --begin=soon --deadline=25:00 --propagate=TIME --licenses=scratch,matlab:2
     """.split(),  # noqa: SIM905
 )
 def test_an_option_that_would_change_the_result_is_refused(spec_of, line):
@@ -66,7 +69,9 @@ def test_an_option_that_would_change_the_result_is_refused(spec_of, line):
         spec_of(line)
 
 
-@pytest.mark.parametrize("line", ["-N 2 -C '[a|b]'", "-t 5 --time-min=6", "-d afterok:3+5"])
+@pytest.mark.parametrize(
+    "line", ["-N 2 -C '[a|b]'", "-t 5 --time-min=6", "-d afterok:3+5", "--gres=gpu:1 --gpus-per-node=2"]
+)
 def test_options_that_do_not_go_together_are_refused(spec_of, line):
     with pytest.raises(BadInput, match=r"^given:2: "):
         spec_of(line)
@@ -79,7 +84,7 @@ def test_options_that_do_not_go_together_are_refused(spec_of, line):
     --delay-boot=1 --extra-node-info=2 --gpu-freq=high --gres-flags=enforce-binding --hint=nomultithread --mail-type=END
     --kill-on-invalid-dep=no --mail-user=a --mcs-label=a --mem-bind=local --network=a --no-kill --ntasks-per-core=1
     --oversubscribe --overcommit --power=level --priority=5 --profile=all --spread-job --switches=1
-    --thread-spec=1 --threads-per-core=1 --tmp=1G --use-min-nodes --wait-all-nodes=1 --wckey=a
+    --thread-spec=1 --threads-per-core=1 --tmp=1G --use-min-nodes --wait-all-nodes=1 --wckey=a --licenses=SCRATCH,cfs
     """.split(),  # noqa: SIM905
 )
 def test_any_other_option_draws_a_warning(read, line):
@@ -96,6 +101,53 @@ def test_propagate_chooses_the_limits_that_follow_the_submitter(read, value, lim
 def test_the_sbatch_command_refuses_an_unknown_option_in_a_script(tmp_path):
     with pytest.raises(BadInput, match="--ntask-per-node is not a known option; did you mean --ntasks-per-node"):
         read_options(tmp_path, "#SBATCH --ntask-per-node=2", Problems(), is_strict=True)
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("--ntask-per-node=2", "--ntasks-per-node"),
+        ("--ntasks_per_node 2", "--ntasks-per-node"),
+        ("--gpu=1", "--gpus"),
+        ("--arary=1-9", "--array"),
+        ("\u2013-nodes=2", "--nodes"),
+        ("\u2013N 2", "--nodes"),
+        ("-gres=gpu:1", "--gres"),
+        ("-exclusive", "--exclusive"),
+        ("-- ntasks=2", "--ntasks"),
+        ("dependency=afterok:3", "--dependency"),
+    ],
+)
+def test_a_misspelt_option_that_decides_the_work_stops_all_but_a_dry_run(read, line, meant):
+    with pytest.raises(BadInput, match=f"^given:1: .* is not a known option; did you mean {meant}"):
+        check_complete(read(f"#SBATCH {line}"))
+
+
+@pytest.mark.parametrize(
+    ("line", "warning"),
+    [
+        ("--mail-typ3=END", "--mail-typ3 is not a known option, and is ignored; did you mean --mail-type?"),
+        ("-mem=4G", "-mem is not a known option, and is ignored; did you mean --mem?"),
+        ("-N 1 nodes", "nodes is not a known option, and is ignored"),
+        ("--gres=gpu:1,tmpspace:10G", "--gres: tmpspace is ignored; the job's $TMPDIR has whatever room"),
+        ("--gres=lscratch:10", "--gres: lscratch is ignored"),
+        ("--mem=1G --mem-per-cpu=2G", "--mem-per-cpu: it is ignored, because the script gives the memory of each node"),
+    ],
+)
+def test_a_warning_is_enough_for_what_cannot_make_a_job_do_other_work(read, line, warning):
+    described = read(f"#SBATCH {line}")
+    check_complete(described)
+    assert [one[: len(warning) + 9] for one in described.warnings] == [f"given:1: {warning}"]
+
+
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_a_script_may_have_any_line_ends(read, end):
+    task = read(end.join(["#!/bin/sh", "#SBATCH -c 2", "echo a", "echo b"])).nodes[0].job
+    assert (task.spec.cpus, task.env["REFAB_SCRIPT"][-14:]) == (2, "\necho a\necho b")
+
+
+def test_a_carriage_return_in_a_command_is_kept(read):
+    assert read("#!/bin/sh\n#SBATCH -c 2\ntr -d '\r'\n").nodes[0].job.env["REFAB_SCRIPT"].endswith("tr -d '\r'\n")
 
 
 def test_a_directive_that_is_indented_or_in_lower_case_is_a_comment(read):
@@ -175,10 +227,39 @@ def test_a_script_can_have_a_whole_node(cluster, submit, line):
     assert cluster.running() == [second.id]
 
 
-def test_an_exclusive_script_is_told_that_it_gets_only_the_gpus_that_it_names(cluster, submit):
+@pytest.mark.parametrize(
+    ("line", "overrides", "on_node", "named"),
+    [
+        ("--exclusive -w n2", {}, "2", None),
+        ("--exclusive --gpus-per-node=1", {}, "2", "1"),
+        ("--exclusive -w n2", {"gpus": 1}, "1", "1"),
+        ("--exclusive=user --gpus-per-node=1", {}, "1", "1"),
+        ("--mem=0 --gpus-per-node=1", {}, "1", "1"),
+    ],
+)
+def test_an_exclusive_script_gets_the_gpus_of_its_node(cluster, submit, line, overrides, on_node, named):
     cluster.add_node("n2", gpus=2)
-    assert submit("--exclusive").warnings == ("the job takes a whole node, but gets only the 0 GPUs that it asks for",)
-    assert submit("--exclusive --gres=gpu:2").warnings == ()
+    job = submit(line, **overrides)
+    assert (variables(cluster, job.id, "GPUS_ON_NODE", "GPUS_PER_NODE"), job.warnings) == ([on_node, named], ())
+
+
+def test_an_exclusive_script_is_warned_if_its_nodes_differ_in_their_gpus(cluster, submit):
+    cluster.add_node("n2", gpus=2)
+    (warning,) = submit("--exclusive").warnings
+    assert warning == "the job takes a whole node, but gets only 0 GPUs; ask for more with --gpus-per-node"
+
+
+@pytest.mark.parametrize(
+    ("line", "count"), [("-c 2", None), ("-N 1", None), ("-n 1", "1"), ("--ntasks-per-node=2", "2")]
+)
+def test_a_script_has_slurm_ntasks_only_if_it_names_its_tasks(cluster, submit, line, count):
+    assert variables(cluster, submit(line).id, "NTASKS", "NPROCS", "TASKS_PER_NODE") == [count, count, count or "1"]
+
+
+def test_a_reservation_of_another_site_is_ignored_with_a_warning(cluster, submit):
+    job = submit("--mem=1M --reservation=workshop")
+    assert job.warnings == ("there is no reservation 'workshop', so the job runs outside of any",)
+    assert cluster.running() == [job.id]
 
 
 def test_any_one_of_several_traits_will_do(cluster, submit):

@@ -42,6 +42,10 @@ def submit(cluster, spec_of):
         (HOLD_ON_FAILURE + "periodic_release = NumHolds < 3", [1, 1, 1], "held"),
         (HOLD_ON_FAILURE + "periodic_release = JobStatus == 5 && ExitCode == 2", [2, 2, 1], "held"),
         (HOLD_ON_FAILURE + "periodic_release = HoldReasonCode == 13", [1], "held"),
+        (HOLD_ON_FAILURE + "on_exit_hold_subcode = 2\nperiodic_release = HoldReasonSubCode =?= 2", [1, 0], "succeeded"),
+        (HOLD_ON_FAILURE + "periodic_release = HoldReasonSubCode =?= 2", [1], "held"),
+        (HOLD_ON_FAILURE + "periodic_release = MemoryUsage > 5", [1], "held"),
+        ("+OnExitRemove = ExitCode == 0", [1, 0], "succeeded"),
     ],
 )
 def test_a_job_runs_as_often_as_its_expressions_say(cluster, submit, lines, exit_codes, state):
@@ -118,14 +122,18 @@ def test_a_job_that_never_leaves_is_held_at_last_and_can_be_cancelled(cluster, s
         "on_exit_remove = ExitCode % 2 == 0",
         "on_exit_remove = ExitCode",
         'on_exit_remove = ExitCode == "0"',
-        "periodic_release = HoldReasonSubCode == 42",
-        "periodic_release = (time() - EnteredCurrentStatus) > 60 * NumJobStarts",
         "retry_until = " + " || ".join(f"ExitCode == {code}" for code in range(9)),
     ],
 )
 def test_any_other_expression_is_refused(spec_of, line):
     with pytest.raises(BadInput, match=f"^given:2: {line.split()[0]}: "):
         spec_of(line)
+
+
+def test_any_other_periodic_release_draws_a_warning(read):
+    described = read("shell = true\nperiodic_release = (time() - EnteredCurrentStatus) > 60 * NumJobStarts\nqueue")
+    (warning,) = described.warnings
+    assert warning.startswith("given:2: periodic_release: it is ignored, so a held job waits for `refab release ID`")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """`sbatch`, which submits a batch script. The reader in `refab_jobfiles.sbatch` gives the options their meaning."""
 
 import os
+import re
 import sys
 import time
 from pathlib import Path
@@ -100,6 +101,8 @@ def _script(line: CommandLine) -> tuple[Path, str]:
         raise BadInput("The Slurm controller does not allow scripts that contain a NULL character '\\0'.")
     if b"\r\n" in data:
         raise BadInput("Batch script contains DOS line breaks (\\r\\n) instead of expected UNIX line breaks (\\n).")
+    if re.search(rb"^#.*\r", data, re.MULTILINE):  # The lines after that carriage return would be part of the comment.
+        raise BadInput("Batch script contains old Mac line breaks (\\r) instead of expected UNIX line breaks (\\n).")
     return Path(line.words[0] if line.words else "sbatch"), os.fsdecode(data)
 
 

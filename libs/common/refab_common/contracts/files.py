@@ -13,7 +13,15 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from pydantic_core import to_json
 
-from refab_common.contracts.base import LEFT_OUT_IF_NONE, Digest, Model, Text, UserModel, accept_single
+from refab_common.contracts.base import (
+    LEFT_OUT_IF_EMPTY,
+    LEFT_OUT_IF_NONE,
+    Digest,
+    Model,
+    Text,
+    UserModel,
+    accept_single,
+)
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.streams import PathPattern, literal
 from refab_common.errors import BadInput
@@ -160,10 +168,14 @@ class StagingSpec(UserModel):
     folder_inode: Annotated[int | None, LEFT_OUT_IF_NONE] = not_an_option(
         "The reader of HTCondor files sets it for IF_NEEDED.", default=None, ge=0, lt=2**64
     )
-    """If this is set, a node on which the job's folder has this inode number runs the job there, with no sandbox.
+    """If this is set, a node that shares the job's folder runs the job there, with no sandbox.
 
-    A shared file system shows the same number on every machine, and a local folder of the same name rarely does.
+    A shared file system shows the same inode number on every machine.
     """
+    folder_machine: Annotated[tuple[Text, ...], Sensitive.OMITTED, LEFT_OUT_IF_EMPTY] = not_an_option(
+        "The reader of HTCondor files sets it for IF_NEEDED.", default=(), max_length=2
+    )
+    """The host name and the boot id of the submitter's machine, if the folder is on one of its own disks."""
     disk_bytes: int | None = option(
         SIZE, "Ask for this much room for the sandbox.", keyword="disk", default=None, gt=0, le=2**60
     )

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import re
 import stat
 import zlib
 from pathlib import Path
@@ -90,7 +91,8 @@ def _gunzip_within_limit(path: Path, packed: bytes, largest: int) -> bytes:
 def _decoded(path: Path, data: bytes, comments: tuple[str, ...] = (), keep_bytes: bool = False) -> str:
     encoding = json.detect_encoding(data)  # YAML tells encodings apart by the same rule as JSON.
     keep_bytes = keep_bytes and encoding.startswith("utf-8")
-    readable = _with_plain_newlines(data.decode(encoding, "surrogateescape" if keep_bytes else "replace"))
+    text = data.decode(encoding, "surrogateescape" if keep_bytes else "replace")
+    readable = text if keep_bytes and _is_unix_script(text) else _with_plain_newlines(text)
     if "\0" in readable:
         raise error_at(path, line_of(readable, readable.index("\0")), "this is binary data; give a text file")
     if keep_bytes:
@@ -106,6 +108,11 @@ def _decoded(path: Path, data: bytes, comments: tuple[str, ...] = (), keep_bytes
 
 def line_of(text: str, position: int) -> int:
     return text.count("\n", 0, position) + 1
+
+
+def _is_unix_script(text: str) -> bool:
+    """In such a script, a carriage return is data for a command, as in `tr -d '^M'`, and does not end a line."""
+    return text.startswith("#!") and "\r\n" not in text and not re.search("^#.*\r", text, re.MULTILINE)
 
 
 def _with_plain_newlines(text: str) -> str:

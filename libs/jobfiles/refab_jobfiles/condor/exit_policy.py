@@ -5,6 +5,7 @@ time on hold only with constants, so its value can change only at those constant
 each range between them, and writes a rule for each range in which the job is held or runs again.
 """
 
+import errno
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import product
@@ -21,13 +22,19 @@ MOST_CONSTANTS = 8
 
 _TRIES = ("numjobstarts", "numjobcompletions", "jobruncount", "numshadowstarts")
 _QUANTITIES = {"exitcode": "exit-code", "exitsignal": "signal"} | dict.fromkeys(_TRIES, "tries")
-_QUANTITIES_ON_HOLD = _QUANTITIES | {"numholds": "tries", "holdreasoncode": "hold-code", "secondsheld": "seconds"}
+"""The attributes that an expression may compare, each with the quantity that it stands for."""
+_QUANTITIES_ON_HOLD = _QUANTITIES | {
+    "numholds": "tries",
+    "holdreasoncode": "hold-code",
+    "holdreasonsubcode": "hold-subcode",
+    "secondsheld": "seconds",  # This is the name that `_name` gives to `time() - EnteredCurrentStatus`.
+}
 _COMPARISONS = ("==", "!=", "=?=", "=!=", "<", "<=", ">", ">=")
 _RUNNING, _HELD = 2, 5
 """The values of HTCondor's JobStatus."""
 _HELD_BY_POLICY = 3
 _OTHER_HOLDS: dict[Ending, int] = {"undelivered": 12, "missing-input": 13, "missing-folder": 14}
-"""The other endings after which Refab holds a job, each with HTCondor's HoldReasonCode."""
+"""The other endings after which Refab holds a job, each with HTCondor's HoldReasonCode. Their subcode is an errno."""
 
 
 class Condition(NamedTuple):
@@ -94,6 +101,8 @@ class ExitPolicy(NamedTuple):
     """The job runs again if there is any of these, and all of them are false."""
     hold: Condition | None
     release: Condition | None
+    hold_subcode: int = 0
+    """The HoldReasonSubCode of a job that `hold` has held."""
 
     def constants(self, quantity: str) -> set[float]:
         conditions = filter(None, (*self.remove, self.hold, self.release))
@@ -107,7 +116,8 @@ class ExitPolicy(NamedTuple):
 
     def release_delay(self, attributes: dict[str, Any], hold_code: int) -> float | None:
         """Returns after how many seconds on hold the job is released, or None if it never is."""
-        on_hold = attributes | {"jobstatus": _HELD, "holdreasoncode": hold_code}
+        subcode = self.hold_subcode if hold_code == _HELD_BY_POLICY else errno.ENOENT
+        on_hold = attributes | {"jobstatus": _HELD, "holdreasoncode": hold_code, "holdreasonsubcode": subcode}
         for seconds in sorted({0, *self.constants("seconds")}):
             if self.release and self.release.value(on_hold | {"secondsheld": seconds + 0.5}):
                 return seconds

@@ -11,15 +11,16 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from refab_common.contracts.streams import literal
 from refab_common.contracts.workflows import Task
 from refab_common.errors import BadInput
+from refab_common.system.shared_folders import machine_holding
 from refab_common.units import KIB, MIB, parse_size
-from refab_jobfiles.condor.exit_policy import ExitPolicy, exit_rules, parse_condition
+from refab_jobfiles.condor.exit_policy import Condition, ExitPolicy, exit_rules, parse_condition
 from refab_jobfiles.condor.expressions import evaluate
 from refab_jobfiles.condor.macros import INDEX, Macros, NotAnArray, restore_dollars
 from refab_jobfiles.condor.quoting import split_arguments, split_environment
@@ -40,10 +41,15 @@ _ALIASES = {
     "batch_name": ("jobbatchname", "my.jobbatchname"),
     "container_image": ("my.singularityimage",),
     "allowed_execute_duration": ("my.maxruntime",),
+    "on_exit_remove": ("my.onexitremove",),
+    "on_exit_hold": ("my.onexithold",),
+    "periodic_release": ("my.periodicrelease",),
 }
 DEFAULT_RETRIES = 2
 """HTCondor's `max_retries` for a file that has only `retry_until` or `success_exit_code`."""
 _URL = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_machine_holding = lru_cache(1024)(machine_holding)
+"""It is cached because it reads the table of mounts, and one file can have many thousands of jobs."""
 
 
 def _path_pattern(text: str) -> str:
@@ -179,9 +185,18 @@ class TaskBuilder:
             reasons_to_leave = [one.false_if_undefined() for one in reasons_to_leave]
             reasons_to_leave.append(parse_condition(f"NumJobCompletions > {retries} || ExitCode =?= {success or 0}"))
         hold = self._get("on_exit_hold", parse_condition)
-        release = self._get("periodic_release", partial(parse_condition, is_on_hold=True))
+        release = self._get("periodic_release", self._release_condition)
+        subcode = self._get("on_exit_hold_subcode", self._number("on_exit_hold_subcode")) if release else None
         if reasons_to_leave or hold or release:
-            self._fields["exit_rules"] = exit_rules(ExitPolicy(tuple(reasons_to_leave), hold, release))
+            self._fields["exit_rules"] = exit_rules(ExitPolicy(tuple(reasons_to_leave), hold, release, subcode or 0))
+
+    def _release_condition(self, text: str) -> Condition | None:
+        """A warning is enough if Refab cannot evaluate it, because a job that stays held gives no wrong result."""
+        try:
+            return parse_condition(text, is_on_hold=True)
+        except BadInput as error:
+            self._warn("periodic_release", f"it is ignored, so a held job waits for `refab release ID`: {error}")
+            return None
 
     def _streams(self) -> None:
         for field, key in (("stdin", "input"), ("stdout", "output"), ("stderr", "error")):
@@ -264,6 +279,7 @@ class TaskBuilder:
         if should or not (is_moved or fields.get("container")):
             with suppress(OSError):  # A missing folder has been noted already.
                 fields["folder_inode"] = os.stat(fields["folder"]).st_ino
+                fields["folder_machine"] = _machine_holding(Path(fields["folder"]))
 
     def _has_checkpoints(self) -> bool:
         return any(map(self._fields.get, ("checkpoint_exit_code", "checkpoint_files", "checkpoint_signal")))

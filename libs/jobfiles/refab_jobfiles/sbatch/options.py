@@ -3,11 +3,12 @@
 import re
 import shlex
 from collections.abc import Callable, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TypeVar
 
 from refab_common.errors import BadInput
-from refab_jobfiles.context import Problems, SourceLine, spelling_hint
+from refab_jobfiles.context import Problems, SourceLine
 
 Value = TypeVar("Value")
 
@@ -41,6 +42,13 @@ _OLD_NAMES = {"workdir": "chdir", "tasks-per-node": "ntasks-per-node", "tasks": 
 _MAY_HAVE_VALUE = ("nice", "exclusive", "no-kill", "get-user-env", "propagate", "oom-kill-step", "resv-ports")
 _ALTERNATIVES = ({"mem", "mem-per-cpu", "mem-per-gpu"}, {"requeue", "no-requeue"}, {"nodelist", "nodefile"})
 """An option on the command line also replaces those of its group that the script gives."""
+_DECIDE_THE_WORK = """
+    array begin chdir dependency exclusive export gpus gpus-per-node gpus-per-task gres hold input nodes ntasks
+    ntasks-per-gpu ntasks-per-node signal tres-per-task
+""".split()  # noqa: SIM905
+"""Without one of these options, a job could succeed after doing other work than its author meant."""
+_DASHES = "-\u2010\u2011\u2012\u2013\u2014\u2212"
+"""The hyphen, and the dashes that word processors and web pages put in its place."""
 
 
 def option_table() -> str:
@@ -91,7 +99,7 @@ class SbatchOptions:
 
 
 def read_options(path: Path, text: str, problems: Problems, is_strict: bool = False) -> SbatchOptions:
-    """An unknown option draws a warning. If the caller `is_strict`, it is an error, as it is for Slurm's `sbatch`."""
+    """Returns the script's options. If the caller `is_strict`, any unknown one is an error, as for Slurm's `sbatch`."""
     options = SbatchOptions(problems)
     has_seen_command = False
     for number, line in enumerate(text.split("\n"), 1):
@@ -129,17 +137,15 @@ def _consume_option(
         longer = [known for known in _KNOWN if known.startswith(name)]  # Slurm takes any clear abbreviation.
         option = name if name in _KNOWN else longer[0] if len(longer) == 1 else None
     else:
-        written = word
         has_value = word[2:]
         value = word[2:].removeprefix("=")
-        option = _SHORT.get(word[1:2]) if word.startswith("-") else None
+        # With one dash, `-mem=4G` would be `-m` with the value `em=4G`.
+        lacks_a_dash = word[1:].partition("=")[0] in _KNOWN
+        option = _SHORT.get(word[1:2]) if word.startswith("-") and not lacks_a_dash else None
     value_is_next_word = not has_value and option not in _FLAGS and bool(words)
     if option is None:
-        hint = spelling_hint(f"--{written.lower()}", [f"--{known}" for known in _KNOWN])
-        if is_strict:
-            raise place.error(f"{word.partition('=')[0]} is not a known option{hint}")
-        problems.warn(place, f"{word.partition('=')[0]} is not a known option, and is ignored{hint}")
-        if value_is_next_word and not words[0].startswith("-"):
+        _report_unknown(word, place, problems, is_strict)
+        if value_is_next_word and not _looks_like_an_option(words[0]):
             del words[0]
     elif value_is_next_word:
         options.given[option] = (words.pop(0), place)
@@ -147,3 +153,28 @@ def _consume_option(
         options.given[option] = (value, place)
     else:
         raise place.error(f"--{option} needs a value")
+
+
+def _report_unknown(word: str, place: SourceLine, problems: Problems, is_strict: bool) -> None:
+    written = word.partition("=")[0]
+    meant = _closest_option(written.lstrip(_DASHES)) if _looks_like_an_option(word) else None
+    hint = f"; did you mean --{meant}?" if meant else ""
+    if is_strict:
+        raise place.error(f"{written} is not a known option{hint}")
+    if meant in _DECIDE_THE_WORK:
+        problems.missing[f"{place}: {written} is not a known option{hint}"] = None  # Only a dry run goes on.
+    else:
+        problems.warn(place, f"{written} is not a known option, and is ignored{hint}")
+
+
+def _looks_like_an_option(word: str) -> bool:
+    """Other words are values, or belong to a comment that lacks its `#`."""
+    return word.startswith(tuple(_DASHES)) or "=" in word
+
+
+def _closest_option(name: str) -> str | None:
+    if len(name) < 2:
+        return _SHORT.get(name)
+    name = _OLD_NAMES.get(name.lower(), name.lower())
+    longer = [known for known in _KNOWN if known.startswith(name)]
+    return min(longer, key=len) if longer else next(iter(get_close_matches(name, _KNOWN, cutoff=0.75)), None)

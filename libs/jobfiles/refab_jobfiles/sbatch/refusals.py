@@ -6,13 +6,15 @@ Any other option that the reader does not use changes only where, when or how fa
 import re
 
 from refab_jobfiles.sbatch.options import SbatchOptions
+from refab_jobfiles.sbatch.values import names_storage
 
+_CONTAINER_ADVICE = "use `refab submit FILE --container IMAGE`, or call the container's runtime in the script"
 _ADVICE = {
     "batch": "give all the job's nodes the trait with --constraint",
     "bb": "Refab has no burst buffers; copy the files in the script",
     "bbf": "Refab has no burst buffers; copy the files in the script",
-    "container": "use `refab submit --container IMAGE`, or call the container's runtime in the script",
-    "container-id": "use `refab submit --container IMAGE`, or call the container's runtime in the script",
+    "container": _CONTAINER_ADVICE,
+    "container-id": _CONTAINER_ADVICE,
     "export-file": "name the variables with --export",
     "gid": "a job runs with the groups of its owner",
     "gpus-per-socket": "Refab does not know a node's sockets; use --gpus-per-node",
@@ -20,7 +22,7 @@ _ADVICE = {
     "reboot": "Refab cannot reboot a node",
     "tres-bind": "use --gpus-per-task or --gpu-bind",
     "uid": "a job runs as its owner",
-    "test-only": "use `refab submit --dry-run`",
+    "test-only": "use `refab submit FILE --dry-run`",
     "wrap": "write the command in the script",
 }
 _MULTIPLY_TASKS = ("sockets-per-node", "cores-per-socket", "threads-per-core", "extra-node-info", "ntasks-per-socket")
@@ -32,6 +34,8 @@ def check_options(options: SbatchOptions) -> None:
     has_task_count = not options.given.keys().isdisjoint(("ntasks", "ntasks-per-node", "ntasks-per-gpu"))
     for option in options.unused():
         value, place = options.given[option]
+        if option == "licenses" and all(map(names_storage, value.split(","))):
+            continue  # Some sites use licenses to keep jobs waiting while a file system is down.
         if option in _ADVICE and (value or option in ("reboot", "test-only")):
             raise place.error(f"--{option} is not supported; {_ADVICE[option]}")
         if option in _MULTIPLY_TASKS and not has_task_count and re.search("[2-9]|1[0-9]", value):

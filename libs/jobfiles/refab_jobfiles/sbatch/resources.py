@@ -8,7 +8,7 @@ from typing import Any
 from refab_common.errors import BadInput
 from refab_common.units import parse_size, plural
 from refab_jobfiles.sbatch.options import SbatchOptions
-from refab_jobfiles.sbatch.values import parse_count, parse_gpus, parse_node_range, split_resources
+from refab_jobfiles.sbatch.values import names_storage, parse_count, parse_gpus, parse_node_range, split_resources
 
 MOST_NODES = 1024
 """The limit on a gang's members."""
@@ -30,13 +30,14 @@ class ResourceReader:
         options.get("tres-per-task", self._read_resources_per_task)
         self._tasks_per_node = options.get("ntasks-per-node", parse_count) or None
         self._tasks_per_gpu = options.get("ntasks-per-gpu", parse_count) or None
-        self._gpus_per_node = options.get("gres", self._gres) or options.get("gpus-per-node", self._gpus) or 0
+        self._gpus_per_node = self._read_gpus_per_node()
         self._total_gpus = options.get("gpus", self._gpus) or 0
 
     def read(self) -> dict[str, str]:
         """Sets the fields, and returns the variables that the job needs for its steps."""
         options = self._options
         count = options.get("ntasks", parse_count) or self._tasks_implied_by_gpus()
+        is_count_given = bool(count or self._tasks_per_node or self._tasks_on(self._gpus_per_node))
         nodes, most_nodes = self._nodes(count)
         gpus = self._gpus_per_node or ceil(self._total_gpus / nodes)
         count = count or nodes * (self._tasks_per_node or self._tasks_on(gpus) or 1)
@@ -45,14 +46,14 @@ class ResourceReader:
         if self._tasks_per_gpu and "ntasks" in options.given:
             gpus = gpus or ceil(share / self._tasks_per_gpu)
         cpus_per_gpu = options.get("cpus-per-gpu", parse_count) or 0
-        cpus = gpus * cpus_per_gpu or share * (self._cpus_per_task or 1)
         least_cpus = options.get("mincpus", parse_count) or 0
-        cpus = max(cpus, least_cpus)
+        cpus = max(gpus * cpus_per_gpu, share * (self._cpus_per_task or 1), least_cpus)
         if least_cpus or (cpus_per_gpu and self._gpus_per_node):
             most_nodes = nodes  # Each further node would need as many CPUs as the first.
         most_nodes = min(most_nodes, count)
         tasks = {
             "count": count,
+            "is_count_default": not is_count_given,
             "nodes": nodes,
             "most_nodes": most_nodes,
             "per_node": self._tasks_per_node,
@@ -61,6 +62,8 @@ class ResourceReader:
             "tasks_per_gpu": self._tasks_per_gpu,
             "gpus_are_per_node": bool(self._gpus_per_node or not gpus),
             "memory_per": self._read_memory(cpus, gpus),
+            # With a value such as `user`, Slurm only keeps some other jobs away, and adds nothing to this one.
+            "named_gpus": gpus if options.get("exclusive", str) == "" else None,
         }
         self._fields |= {"cpus": cpus, "gpus": gpus, "tasks": tasks, "gang": nodes if nodes > 1 else None}
         defaults_of_srun = {
@@ -73,6 +76,15 @@ class ResourceReader:
             # It is in the job's environment, because only the owner and the workers can read that.
             variables["REFAB_STEP_SECRET"] = os.urandom(32).hex()
         return variables
+
+    def _read_gpus_per_node(self) -> int:
+        options = self._options
+        in_gres, per_node = options.get("gres", self._gres), options.get("gpus-per-node", self._gpus)
+        if in_gres and per_node and in_gres != per_node:
+            raise options.place("gpus-per-node").error(
+                f"--gpus-per-node: --gres asks for {in_gres}; remove one of them"
+            )
+        return in_gres or per_node or 0
 
     def _tasks_on(self, gpus: int) -> int:
         """How many tasks that many GPUs stand for, or 0 if the script does not tie tasks to GPUs."""
@@ -124,13 +136,18 @@ class ResourceReader:
         }
         unit = next((unit for unit, size in sizes.items() if size), "default")
         self._fields["memory_bytes"] = sizes.get(unit)
+        for other in ("cpu", "gpu"):
+            if sizes[other] and other != unit:
+                options.warn(
+                    f"mem-per-{other}", f"it is ignored, because the script gives the memory of each {unit} too"
+                )
         return unit
 
     def _gpus(self, text: str) -> int:
         """Returns the count in `[MODEL:]COUNT`, and sets the job's GPU model."""
         model, count = parse_gpus(text)
-        if count and model:
-            self._fields["gpu_model"] = model
+        if count and model and (other := self._fields.setdefault("gpu_model", model)) != model:
+            raise BadInput(f"a job's GPUs are all of one model; ask for either {other} or {model}")
         return count
 
     def _gres(self, text: str) -> int:
@@ -142,7 +159,11 @@ class ResourceReader:
             elif name == "fpga" and re.fullmatch(r"[A-Za-z]\w*(:[0-9]{1,9})?", rest):
                 function, _, count = rest.partition(":")
                 self._fields.setdefault("functions", {})[function] = int(count or 1)
-            elif name != "none" and rest != "0":
+            elif name == "none" or rest == "0":
+                continue
+            elif names_storage(name):
+                self._options.warn("gres", f"{name} is ignored; the job's $TMPDIR has whatever room its node has left")
+            else:
                 raise BadInput(f"no node has {name}{rest and ':'}{rest}; a job can ask for gpu and fpga:FUNCTION")
         return gpus
 

@@ -37,6 +37,11 @@ def parse_gpus(text: str) -> tuple[str, int]:
     return model, parse_count(count)
 
 
+def names_storage(name: str) -> bool:
+    """Whether a site's name for a generic resource or a license, such as `tmpspace`, stands for disk space."""
+    return bool(re.search("tmp|scratch|disk|storage|ssd|nvme|^(cfs|cvmfs|hpss|project)", name, re.IGNORECASE))
+
+
 def split_resources(text: str) -> list[tuple[str, str]]:
     """Splits `--gres` or `--tres-per-task` into names and the rest. `gres/gpu:a100=2` gives ("gpu", "a100:2")."""
     parts = (re.sub("^gres[/:]", "", part).replace("=", ":").partition(":") for part in text.split(",") if part)

@@ -16,7 +16,7 @@ from refab_scheduler.domain.attempts.actions import JobActions
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.conditions.dependencies import Dependencies
 from refab_scheduler.domain.framework import Plugins
-from refab_scheduler.domain.jobs.batch_defaults import warn_of_other_gpus, with_default_memory
+from refab_scheduler.domain.jobs.batch_defaults import with_all_gpus, with_default_memory, without_unknown_reservation
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
 from refab_scheduler.domain.jobs.node_count import with_enough_nodes
 from refab_scheduler.domain.jobs.rescue import Rescues
@@ -77,10 +77,12 @@ class JobCommands:
         return requests.Submitted(id=str(accepted.submission), jobs=accepted.jobs, warnings=accepted.warnings)
 
     def _completed_script(self, spec: JobSpec) -> tuple[JobSpec, list[str]]:
-        """Returns a batch script's spec with its memory and its number of nodes, and the warnings about it."""
+        """Returns a batch script's spec with what only the cluster knows, and the warnings about it."""
         nodes = [node_info.node for node_info in self._nodes.node_infos]
-        spec, warnings = with_default_memory(spec, self._settings.default_memory_per_cpu)
-        return with_enough_nodes(spec, nodes), warnings + warn_of_other_gpus(spec, nodes)
+        spec, about_reservation = without_unknown_reservation(spec, self._nodes.reservation_names)
+        spec, about_memory = with_default_memory(spec, self._settings.default_memory_per_cpu)
+        spec, about_gpus = with_all_gpus(with_enough_nodes(spec, nodes), nodes)
+        return spec, about_reservation + about_memory + about_gpus
 
     @handles
     def submit_batch(self, request: requests.SubmitBatch) -> requests.SubmittedBatch:

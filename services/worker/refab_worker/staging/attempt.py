@@ -22,6 +22,7 @@ from refab_common.errors import BadInput, FileStoreFull, RefabError, Unreachable
 from refab_common.escaped_bytes import escape_bytes, restore_bytes, show_bytes
 from refab_common.job_environment.process_settings import parse_umask
 from refab_common.system.listings import Found, Unpacking
+from refab_common.system.shared_folders import is_same_folder
 from refab_common.system.unix_users import choose_user
 from refab_worker.domain.effects import CollectFiles
 from refab_worker.domain.notices import DiskExceeded, FilesCollected
@@ -112,7 +113,8 @@ class StagedAttempt:
             if program and not (folder / self.state.which.fill(program.source)).stat().st_mode & 0o111:
                 return False  # Only the copy in a sandbox is made executable.
             inputs = [folder / self.state.which.fill(one.source) for one in self.spec.all_inputs if not one.optional]
-            return folder.stat().st_ino == self.spec.folder_inode and all(path.exists() for path in inputs)
+            is_shared = is_same_folder(folder, self.spec.folder_inode, self.spec.folder_machine)
+            return is_shared and all(path.exists() for path in inputs)
         except OSError:
             return False
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from refab_common.contracts.base import UserModel
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, LEFT_OUT_IF_NONE, UserModel
 
 MOST_NODES = 1024
 Count = Annotated[int, Field(ge=1, le=10**9)]
@@ -18,6 +18,8 @@ class Tasks(UserModel):
     """
 
     count: Count = 1
+    is_count_default: Annotated[bool, LEFT_OUT_IF_EMPTY] = False
+    """Whether the script leaves the number of tasks open. As in Slurm, it then gets no SLURM_NTASKS."""
     nodes: int = Field(default=1, ge=1, le=MOST_NODES)
     most_nodes: int = Field(default=1, ge=1, le=MOST_NODES)
     """If the nodes are too small for their share of the tasks, the scheduler may raise `nodes` up to this."""
@@ -28,6 +30,8 @@ class Tasks(UserModel):
     tasks_per_gpu: Count | None = None
     gpus_are_per_node: bool = True
     """Whether each node needs all of the job's `gpus`, however few tasks it has."""
+    named_gpus: Annotated[int | None, LEFT_OUT_IF_NONE] = Field(default=None, ge=0)
+    """Set for a script with `--exclusive`, to the GPUs that it names for each node. The scheduler adds the others."""
     memory_per: Literal["node", "cpu", "gpu", "default"] = "node"
     """What the script gives its memory for. With `default` it names none, and the scheduler chooses at submit time."""
     uses_srun: bool = False

@@ -48,6 +48,9 @@ def task_variables(spec: JobSpec, namespace: str, index: int, allocation: Alloca
     cpus_per_task = tasks.cpus_per_task and max(1, int(spec.cpus // tasks.largest_share))
     gpus_per_task = tasks.gpus_per_task and min(tasks.gpus_per_task, gpus)
     memory_units = {"cpu": cpus, "gpu": max(1, gpus)}.get(tasks.memory_per, 1)
+    named_gpus = gpus if tasks.named_gpus is None else min(tasks.named_gpus, gpus)
+    # Programs such as Lightning take SLURM_NTASKS for a sign that `srun` has started them.
+    task_count = None if tasks.is_count_default else tasks.count
     names = spec.slurm_names or SlurmNames()
     partitions = [one for one in names.partitions if one.has_node(node.name, node.labels)] or names.partitions
     variables = {
@@ -56,8 +59,8 @@ def task_variables(spec: JobSpec, namespace: str, index: int, allocation: Alloca
         "JOB_QOS": names.qos or DEFAULT_QOS,
         "JOB_NUM_NODES": tasks.nodes,
         "NNODES": tasks.nodes,
-        "NTASKS": tasks.count,
-        "NPROCS": tasks.count,
+        "NTASKS": task_count,
+        "NPROCS": task_count,
         "NTASKS_PER_NODE": tasks.per_node,
         "NTASKS_PER_GPU": tasks.tasks_per_gpu,
         "TASKS_PER_NODE": format_node_counts(map(tasks.share_of, range(tasks.nodes))),
@@ -65,9 +68,9 @@ def task_variables(spec: JobSpec, namespace: str, index: int, allocation: Alloca
         "CPUS_ON_NODE": cpus,
         "JOB_CPUS_PER_NODE": cpus,
         f"MEM_PER_{tasks.memory_per.upper()}": allocation.memory_bytes // memory_units // MIB,
-        "GPUS": gpus * tasks.nodes,
+        "GPUS": named_gpus * tasks.nodes,
         "GPUS_ON_NODE": gpus,
-        "GPUS_PER_NODE": gpus,
+        "GPUS_PER_NODE": named_gpus,
         "GPUS_PER_TASK": gpus_per_task,
         "JOB_GPUS": ",".join(str(at) for at, gpu in enumerate(node.gpus) if gpu.name in allocated),
     }

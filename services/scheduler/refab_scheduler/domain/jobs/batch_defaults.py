@@ -1,9 +1,10 @@
 """Completes the spec of a batch script with what only the cluster knows."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from math import ceil
 
 from refab_common.contracts.jobs import JobSpec
+from refab_common.contracts.matching import Selector
 from refab_common.contracts.resources import Node
 from refab_common.units import parse_size, plural, size_argument
 
@@ -26,8 +27,28 @@ def with_default_memory(spec: JobSpec, memory_per_cpu: str | None) -> tuple[JobS
     return spec.model_copy(update={"tasks": tasks}), [] if is_named_since else [warning]
 
 
-def warn_of_other_gpus(spec: JobSpec, nodes: Iterable[Node]) -> list[str]:
-    """Slurm gives an exclusive job all the GPUs of its node, so a script may rely on some that it does not name."""
-    if spec.tasks and spec.exclusive and any(len(node.gpus) > spec.gpus for node in nodes):
-        return [f"the job takes a whole node, but gets only the {plural(spec.gpus, 'GPU')} that it asks for"]
-    return []
+def with_all_gpus(spec: JobSpec, nodes: Iterable[Node]) -> tuple[JobSpec, list[str]]:
+    """Gives a script with `--exclusive` the GPUs of its nodes, as Slurm does. Returns the spec, and any warning.
+
+    The node is not chosen yet, so the job gets as many GPUs as every node has that it could run on.
+    """
+    tasks = spec.tasks
+    if not tasks or tasks.named_gpus is None:
+        return spec, []
+    if not spec.exclusive or spec.gpus != tasks.named_gpus:  # An override such as `--gpus 1` wins.
+        return spec.model_copy(update={"tasks": tasks.model_copy(update={"named_gpus": None})}), []
+    selectors = [Selector.parse(text) for text in spec.require]
+    allowed = (node for node in nodes if all(selector.selects(node.name, node.labels) for selector in selectors))
+    counts = [len(node.gpus) for node in allowed if len(node.gpus) >= tasks.named_gpus] or [tasks.named_gpus]
+    # Not all of a node's GPUs need be of the model that the job asks for.
+    gpus = tasks.named_gpus if spec.gpu_model else min(counts)
+    warning = f"the job takes a whole node, but gets only {plural(gpus, 'GPU')}; ask for more with --gpus-per-node"
+    return spec.model_copy(update={"gpus": gpus}), [warning] if max(counts) > gpus else []
+
+
+def without_unknown_reservation(spec: JobSpec, known: Container[str]) -> tuple[JobSpec, list[str]]:
+    """A script from another site may name one of that site's reservations, which only says where and when it runs."""
+    if not spec.reservation or spec.reservation in known:
+        return spec, []
+    warning = f"there is no reservation {spec.reservation!r}, so the job runs outside of any"
+    return spec.model_copy(update={"reservation": None}), [warning]

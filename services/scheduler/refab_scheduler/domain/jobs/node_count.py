@@ -40,5 +40,7 @@ def _on_nodes(spec: JobSpec, tasks: Tasks, count: int) -> JobSpec:
         memory_bytes = ceil(memory_bytes * cpus / spec.cpus)
     elif tasks.memory_per == "gpu" and gpus:
         memory_bytes = ceil(memory_bytes * gpus / spec.gpus)
+    if tasks.named_gpus == spec.gpus:
+        spread = spread.model_copy(update={"named_gpus": gpus})
     changes = {"tasks": spread, "gang": count, "cpus": cpus, "gpus": gpus, "memory_bytes": memory_bytes}
     return spec.model_copy(update=changes)

@@ -130,6 +130,11 @@ class PluginCluster(NodeCache):
     def advance_reservations(self) -> Mapping[str, AdvanceReservation]:
         return self._advance_reservations.index.by_name
 
+    @property
+    def reservation_names(self) -> Collection[str]:
+        """The names of the advance reservations, with those that ended recently."""
+        return self._advance_reservations.records.keys()
+
     def reservation_refusal(self, shape: Shape) -> str | None:
         return self._advance_reservations.refusal(shape)
 
