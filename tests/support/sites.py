@@ -203,7 +203,7 @@ def slurm(run, accounting=False):
         try:
             yield env
         finally:
-            if left := ask(env, "squeue", "-h", "-o", "%i"):
+            if left := ask(env, "squeue", "-h", "-o", "%F"):  # scancel refuses a folded id such as 9_[1-9%2].
                 ask(env, "scancel", *left)
                 wait_until(lambda: not ask(env, "squeue", "-h"), "an empty queue")
 
