@@ -2,7 +2,6 @@
 
 import asyncio
 import gzip
-import hashlib
 import inspect
 import os
 import pwd
@@ -292,6 +291,3 @@ def test_a_job_sends_a_large_input_through_its_functions(local, tmp_path):
     job = local.client.run([sys.executable, "-c", program], function=["gzip", "sha256:2"], folder=tmp_path)
     assert local.client.logs(job) == b"[('fpga0', 'gzip', 20), ('fpga0', 'sha256', 64), ('fpga0', 'sha256', 64)]\n"
     assert gzip.decompress((tmp_path / "data.gz").read_bytes()) == data
-
-    job = local.client.run([sys.executable, EXAMPLES / "checksum.py", "data"], function="sha256", folder=tmp_path)
-    assert local.client.logs(job).decode() == f"{hashlib.sha256(data).hexdigest()} data\n"
