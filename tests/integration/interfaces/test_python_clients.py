@@ -9,7 +9,6 @@ import subprocess
 import sys
 import threading
 from contextlib import aclosing
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import psutil
@@ -28,7 +27,6 @@ images: [{name: mixed, type: emu, functions: {gzip: 1, sha256: 2}}]
 """
 USER_CONNECTIONS = 600
 UNTIL_GO = "until test -e go; do sleep 0.05; done"
-EXAMPLES = Path(__file__).parents[3] / "examples"
 
 on_both_loops = pytest.mark.parametrize("run_loop", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 

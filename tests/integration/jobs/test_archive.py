@@ -5,7 +5,7 @@ import json
 import threading
 
 import pytest
-from sqlalchemy import insert, text
+from sqlalchemy import MetaData, insert, text
 from sqlalchemy.exc import IntegrityError
 
 from refab_common.contracts.requests.scheduler import AwaitJobs, FindExpiredJobs, FindRescuable, ListAttempts, ListJobs
@@ -26,7 +26,9 @@ async def store_rows(database, cluster):
     """Writes the rows of the cluster's scheduler with the statement that a commit uses."""
 
     def write(connection):
-        for table in archive.metadata.tables.values():
+        stored = MetaData()
+        stored.reflect(connection)  # The database may have the columns of an earlier release.
+        for table in (stored.tables[name] for name in archive.metadata.tables if name in stored.tables):
             for row in map(stored_row, cluster.parts["scheduler"].rows.get(table.name, ())):
                 connection.exec_driver_sql(database.upsert(table), tuple(row[name] for name in table.c.keys()))  # noqa: SIM118
 
