@@ -129,7 +129,8 @@ def test_a_worker_runs_more_jobs_than_its_soft_file_limit_would_allow(tmp_path, 
     python.chmod(0o755)
     monkeypatch.setattr(sys, "executable", str(python))
     with LocalCluster(tmp_path / "home", "nodes: [{name: n1, cpus: 40, memory: 40G}]") as local:
-        array = local.client.submit(["sh", "-c", "ulimit -n; exec sleep 600"], array="1-40").id
+        only_core = {"REFAB_SOFT_LIMITS": "core=0"}  # So the limit on files is the worker's, and not the submitter's.
+        array = local.client.submit(["sh", "-c", "ulimit -n; exec sleep 600"], array="1-40", env=only_core).id
         wait_until(lambda: local.client.logs(array) == b"64\n" * 40, "all to run at once, with the user's limit")
 
 
