@@ -190,11 +190,14 @@ def test_pytorch_trains_under_srun_and_torchrun(slurm):
     assert ranks(run_script(slurm, "-N 2", body)) == TRAINED
 
 
-@pytest.mark.parametrize("program", ["torchrun", "python"])
-def test_pytorch_trains_in_a_plain_gang_without_any_option(cluster, tmp_path, program):
+ACROSS_THE_GANG = "--nnodes $WORLD_SIZE --node-rank $NODE_RANK --master-addr $MASTER_ADDR --master-port $MASTER_PORT"
+
+
+@pytest.mark.parametrize("program", [f"torchrun {ACROSS_THE_GANG}", "python"], ids=["torchrun", "python"])
+def test_pytorch_trains_in_a_plain_gang_with_its_variables(cluster, tmp_path, program):
     (tmp_path / "train.py").write_text(TRAINING)
     options = ["--gang", 2, "--cpus", 3, "--memory", "3G", "--time", "2m"]
-    done = cluster.refab("run", *options, "--", fetch_pytorch() / program, "train.py", cwd=tmp_path)
+    done = cluster.refab("run", *options, "--", "sh", "-c", f"{fetch_pytorch()}/{program} train.py", cwd=tmp_path)
     assert ranks((0, done.stdout)) == TRAINED
 
 

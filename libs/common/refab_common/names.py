@@ -12,7 +12,7 @@ LARGEST_COUNT = 1024
 
 TORCH_VARIABLES = (
     *("MASTER_ADDR", "MASTER_PORT", "RANK", "WORLD_SIZE", "NODE_RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    *("PET_MASTER_ADDR", "PET_MASTER_PORT", "PET_NODE_RANK", "PET_NNODES", "GLOO_SOCKET_IFNAME"),
+    "GLOO_SOCKET_IFNAME",
 )
 """The variables that a member of a gang gets for PyTorch and `torchrun`."""
 

@@ -214,7 +214,7 @@ def test_the_job_of_salloc_runs_steps_and_ends_if_salloc_is_killed(live, tmp_pat
 
 
 def test_a_plain_gang_gets_the_variables_of_pytorch_unless_they_are_set(live):
-    command = ["sh", "-c", "echo $MASTER_ADDR $MASTER_PORT $RANK $PET_NODE_RANK $WORLD_SIZE $PET_NNODES"]
+    command = ["sh", "-c", "echo $MASTER_ADDR $MASTER_PORT $RANK $NODE_RANK $WORLD_SIZE; ! env | grep ^PET_"]
     printed = live.refab("run", "--gang", 2, "--env", "WORLD_SIZE=8", "--", *command).stdout
     port = printed.split()[1]
-    assert printed == f"127.0.0.1 {int(port)} 0 0 8 2\n127.0.0.1 {port} 1 1 8 2\n"
+    assert printed == f"127.0.0.1 {int(port)} 0 0 8\n127.0.0.1 {port} 1 1 8\n"

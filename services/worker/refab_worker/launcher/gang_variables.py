@@ -1,4 +1,8 @@
-"""Gives the members of a gang the variables by which PyTorch and `torchrun` find each other."""
+"""Gives the members of a gang the variables by which PyTorch and `torchrun` find each other.
+
+The PET_ variables, from which `torchrun` takes its defaults, are left unset. They would join the members of a gang in
+which each runs a `torchrun` of its own.
+"""
 
 import errno
 import os
@@ -29,11 +33,6 @@ def torch_variables(variables: dict[bytes, bytes], environment_file: str | None)
         # Each member sees only its own GPUs, so it is as if it were alone on its node.
         b"LOCAL_RANK": b"0",
         b"LOCAL_WORLD_SIZE": b"1",
-        # `torchrun` takes the defaults of its options from these.
-        b"PET_MASTER_ADDR": address,
-        b"PET_MASTER_PORT": port,
-        b"PET_NODE_RANK": rank,
-        b"PET_NNODES": size,
     }
     # By itself, PyTorch's Gloo uses the address of the host name, which on many systems is on loopback.
     if interface := interface_with(peers[int(rank)].decode()):
