@@ -202,3 +202,15 @@ def test_a_batch_script_and_a_submit_file_with_newer_options_run(cluster, tmp_pa
 
     assert [int(id) >= 10**9 for id in (tmp_path / "out").read_text().split()] == [True, True]
     assert (tmp_path / "made").exists()
+
+
+def test_it_runs_a_plain_srun_of_one_task_and_is_not_given_any_other(cluster, tmp_path):
+    def submit(line):
+        (tmp_path / "script").write_text(f"#!/bin/sh\n#SBATCH -o out --mem=64M\n{line}\n")
+        return cluster.json("submit", "script", cwd=tmp_path)["id"]
+
+    plain = submit("srun sh -c 'echo $SLURM_PROCID of $SLURM_NTASKS; exit 3'")
+    assert (cluster.await_state(plain, "failed").exit_code, (tmp_path / "out").read_text()) == (3, "0 of 1\n")
+    with_option = submit("srun --output=other true")
+    wait_until(lambda: "cannot run srun" in cluster.client.why(with_option).message, "the reason why the job waits")
+    cluster.client.cancel(with_option)

@@ -23,6 +23,7 @@ from refab_jobfiles.sbatch.node_selection import parse_constraint, read_selector
 from refab_jobfiles.sbatch.options import SbatchOptions
 from refab_jobfiles.sbatch.refusals import check_options
 from refab_jobfiles.sbatch.resources import ResourceReader
+from refab_jobfiles.sbatch.srun_calls import FAILING_FUNCTION, RUNNING_FUNCTION, has_only_plain_calls, names_srun
 from refab_jobfiles.sbatch.start_conditions import parse_dependencies, read_deadline
 from refab_jobfiles.sbatch.values import parse_count, parse_time_limit
 
@@ -163,7 +164,7 @@ class _TaskBuilder:
         self._slurm_names()
         listed_nodes = {host for one in fields["require"] if one.startswith("node=") for host in one[5:].split(",")}
         step_variables = ResourceReader(options, fields, len(listed_nodes)).read()
-        fields["tasks"]["uses_srun"] = bool(re.search(r"^[^#\n]*\bsrun\b", text, re.MULTILINE))
+        fields["tasks"]["uses_srun"] = names_srun(text)
         fields["stdout"] = "slurm-{submission}_{index}.out" if fields["array"] else "slurm-{job}.out"
         for field, option in (("stdin", "input"), ("stdout", "output"), ("stderr", "error")):
             self._set(field, option, partial(self._pattern, option, name=name))
@@ -208,7 +209,8 @@ class _TaskBuilder:
         interpreter = [word for word in interpreter if word not in ("-", "--")] or ["/bin/bash"]
         is_shell = any(os.path.basename(word) in _SHELLS for word in interpreter[:3])
         if is_shell and "BASH_SOURCE" not in text:  # That is set only for a script that is read from a file.
-            return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(first_line.path)], _PRELUDE + text
+            prelude = self._srun_function(text) + _PRELUDE
+            return [*interpreter, "-c", 'eval "$REFAB_SCRIPT"', str(first_line.path)], prelude + text
         # Debian's sh drops exported functions from the environment. With -p, bash passes them on and skips BASH_ENV.
         has_functions = any(name.startswith("BASH_FUNC_") for name in self._context.environment)
         return [
@@ -217,6 +219,16 @@ class _TaskBuilder:
             f'{_WRITE_SCRIPT_FILE}{_PRELUDE}exec {shlex.join(interpreter)} "$@"',
             str(first_line.path),
         ], text
+
+    def _srun_function(self, text: str) -> str:
+        """Returns the shell code that stands in for `srun`. If that can do the work, any worker can run the job."""
+        tasks = self._fields["tasks"]
+        if not tasks["uses_srun"]:
+            return ""
+        if tasks["count"] == 1 and has_only_plain_calls(text):
+            tasks["uses_srun"] = False
+            return RUNNING_FUNCTION
+        return FAILING_FUNCTION
 
     def _slurm_names(self) -> None:
         """Only the gateway knows what the partitions, the account and the QOS stand for."""

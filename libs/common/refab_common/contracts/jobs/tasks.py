@@ -35,7 +35,7 @@ class Tasks(UserModel):
     memory_per: Literal["node", "cpu", "gpu", "default"] = "node"
     """What the script gives its memory for. With `default` it names none, and the scheduler chooses at submit time."""
     uses_srun: bool = False
-    """Whether the script names `srun`, which a worker of the first release lacks."""
+    """Whether the script needs the program `srun`, which a worker of the first release lacks."""
 
     @property
     def largest_share(self) -> int:
