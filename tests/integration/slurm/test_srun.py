@@ -179,6 +179,24 @@ def test_a_job_fails_if_one_of_its_nodes_drops_out(live, submit, tmp_path):
     live.await_state(job, "cancelled")
 
 
+def test_a_job_fails_if_a_step_loses_its_tasks_although_the_script_ignores_that(live, run, tmp_path):
+    # The parent of a task is its runner.
+    body = "srun -n1 -r1 sh -c 'echo $$ > task; kill -9 $PPID; exec sleep 600'; exit 0"
+    job, *_ = run("-N 2", f"echo $SLURM_JOB_ID; {body}", state="failed")
+    assert b"a step has lost its connection" in live.client.logs(f"{job}.1", stderr=True)
+    assert not Path("/proc", *lines(tmp_path / "task")).exists()
+
+
+def test_srun_works_in_a_command_of_refab_exec_on_any_node(live, submit, tmp_path):
+    job = submit("-N 2", "srun sh -c 'echo started >> started; exec sleep 600'")
+    wait_until(lambda: len(lines(tmp_path / "started")) == 2, "both tasks")
+    for entered in (job, f"{job}.1"):
+        done = live.client.exec(entered, "srun --overlap sh -c 'echo $REFAB_NODE $REFAB_JOB_ID $REFAB_GANG_RANK'")
+        assert sorted(done.stdout.decode().splitlines()) == [f"n1 {job}", f"n2 {job}"]
+    live.refab("cancel", job)
+    live.await_state(job, "cancelled")
+
+
 def test_the_variables_follow_an_override(run):
     assert run("-c 4", "echo $SLURM_CPUS_PER_TASK $SLURM_CPUS_ON_NODE", "--cpus", "1") == ["1 1"]
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from refab_common.errors import BadInput, Refused
 from refab_jobfiles.sbatch.values import parse_count
 from refab_slurm.steps.allocation import Allocation, RemoteAllocation, find_allocation
+from refab_slurm.steps.daemon import with_daemon_variables
 from refab_slurm.steps.launch import MPI_TYPES, StepPlan
 from refab_slurm.steps.layout import StepRequest, lay_out
 from refab_slurm.steps.nodes import own_environment
@@ -26,7 +27,7 @@ def run(arguments: list[str]) -> int:
     while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(spare)
-    environment = own_environment()
+    environment = with_daemon_variables(own_environment())
     options = SrunOptions(arguments, environment)
     if options.given.get("mpi") == "list":
         print("MPI plugin types are...", *MPI_TYPES[:2], sep="\n\t")

@@ -3,6 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from refab_common.errors import RefabError
 from refab_slurm.steps.channel import Channel, Message, connect
@@ -36,6 +37,9 @@ class LocalAllocation:
         self._runner = run_in_fork(run_tasks)
         theirs.close()
         return ours
+
+    def report_lost_node(self) -> None:
+        """The job's only node is still there, so the status of `srun` is all that there is to report."""
 
     def close(self) -> None:
         """The fork also holds the step's place in the table, so the next step could not start before it has gone."""
@@ -75,13 +79,23 @@ class RemoteAllocation:
         return [node.listed_name for node in self.nodes]
 
     def launch(self, position: int, launch: Message) -> Channel:
-        channel = self._connect(self.nodes[position].address, self.nodes[position].port)
+        try:
+            channel = self._connect(self.nodes[position].address, self.nodes[position].port)
+        except RefabError:
+            self.report_lost_node()
+            self.close()
+            raise
         channel.send("launch", **launch)
         return channel
 
+    def report_lost_node(self) -> None:
+        """Makes the job fail, because tasks have been dropped, or may be running on without their `srun`."""
+        self._first.send("lost_node")
+
     def close(self) -> None:
         """Waits until the first node has freed the step's CPUs, so that the next step does not find them in use."""
-        self._first.socket.shutdown(socket.SHUT_WR)
+        with suppress(OSError):  # The first node may have gone already.
+            self._first.socket.shutdown(socket.SHUT_WR)
         self._first.receive()
 
 

@@ -14,10 +14,12 @@ import traceback
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from refab_common.errors import RefabError
 from refab_common.slurm.lists import format_node_counts
+from refab_common.system.atomic_files import write_atomically
 from refab_common.system.processes import read_process_stat
 from refab_slurm.steps.channel import Channel, Listener, connect, sign
 from refab_slurm.steps.layout import StepRequest
@@ -32,11 +34,28 @@ PORTS = range(20_000, 32_000)
 """These are below the ports that Linux gives to outgoing connections."""
 CANDIDATE_PORTS = 8
 ADVICE = "the job's nodes must be able to reach each other; see `address` in the settings of each worker"
+_OF_A_GANG = ("REFAB_ARRAY_INDEX", "REFAB_GANG_RANK", "REFAB_GANG_SIZE", "REFAB_GANG_PEERS")
+"""The job hides these variables, because its users see one job and not a gang."""
+_VARIABLES_FILE = "node-variables"
+_LOST_NODE_FILE = "lost-node"
+"""It appears in the job's folder on the first node when an `srun` has lost its tasks on any node."""
 
 
 def attempt_key(secret: str, job: str, attempt: str) -> str:
     """Each attempt has a key of its own, so that a process left from an earlier one cannot join it."""
     return sign(secret, f"{job} {attempt}".encode()).hex()
+
+
+def with_daemon_variables(environment: dict[str, str]) -> dict[str, str]:
+    """Adds the variables of this node's daemon for a command of `refab exec`, which is no descendant of the daemon."""
+    if "REFAB_STEP_DAEMON" in environment or json.loads(environment.get("REFAB_TASKS", "{}")).get("nodes", 1) == 1:
+        return environment
+    try:
+        with open(f"{environment['REFAB_SCRIPT_FOLDER']}/{_VARIABLES_FILE}") as file:
+            added = json.load(file)
+    except FileNotFoundError:
+        raise RefabError("the job's nodes have not found each other yet; try again in a moment") from None
+    return {name: value for name, value in environment.items() if name not in _OF_A_GANG} | dict(added)
 
 
 def run_in_fork(work: Callable[[], object]) -> int:
@@ -118,7 +137,6 @@ class StepDaemon:
 
     def serve_in_background(self) -> None:
         """Leaves a process that serves until this one has ended. It is no child, so a `wait` does not wait for it."""
-        os.makedirs(self._folder, 0o700, exist_ok=True)
         # A script that needs a file makes its folder itself, and fails if that exists.
         self.environment["REFAB_SCRIPT_FOLDER"] = f"{self._folder}/script"
         script = os.getpid()
@@ -130,8 +148,14 @@ class StepDaemon:
         self._ignore_signals()
         while (stat := read_process_stat(script)) and not stat.has_ended:
             self._accept(wait_for_readable(self._listener.sockets, SCRIPT_CHECK_SECONDS))
+            if self._has_lost_a_node():
+                break
+        # A script may ignore the status of `srun`, so the other nodes fail, and the job fails with them.
         for peer in self._peers:
-            peer.send("end")
+            peer.send("fail" if self._has_lost_a_node() else "end")
+
+    def _has_lost_a_node(self) -> bool:
+        return os.path.exists(f"{self._folder}/{_LOST_NODE_FILE}")
 
     # The other nodes
 
@@ -147,6 +171,8 @@ class StepDaemon:
             while first not in (readable := wait_for_readable([first, *self._listener.sockets], None)):
                 self._accept(readable)
             message = first.receive()
+        if message["type"] == "fail":
+            raise RefabError("a step has lost its connection to one of the job's nodes")
         if message["type"] != "end":
             raise RefabError(f"{self._node.name} has lost its connection to the job's first node")
 
@@ -171,7 +197,7 @@ class StepDaemon:
     def _set_nodes(self, nodes: list[JobNode]) -> None:
         self._nodes = nodes
         names = ",".join(node.listed_name for node in nodes)
-        self.environment |= {
+        added = {
             "SLURM_JOB_NODELIST": names,
             "SLURM_NODELIST": names,
             "SLURMD_NODENAME": nodes[self.position].listed_name,
@@ -180,9 +206,12 @@ class StepDaemon:
             "REFAB_STEP_DAEMON": f"{nodes[0].address} {nodes[0].port}",
             "REFAB_STEP_KEY": self._key,
         }
+        self.environment |= added
+        os.makedirs(self._folder, 0o700, exist_ok=True)
+        write_atomically(Path(self._folder, _VARIABLES_FILE), json.dumps(added).encode(), mode=0o600)
         # MPICH's mpirun would give all ranks this node's variables, and so its GPUs. They get their own from srun.
         self.environment.setdefault("HYDRA_ENV", "none")
-        for name in ("REFAB_ARRAY_INDEX", "REFAB_GANG_RANK", "REFAB_GANG_SIZE", "REFAB_GANG_PEERS"):
+        for name in _OF_A_GANG:
             self.environment.pop(name, None)
 
     def _ignore_signals(self) -> None:
@@ -214,6 +243,8 @@ class StepDaemon:
                 step = start_step(self._folder, StepRequest(*message["request"]), self._nodes, on_wait)
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
                 channel.send("step", step=step)
+            elif message["type"] == "lost_node" and len(self._nodes) > 1:
+                Path(self._folder, _LOST_NODE_FILE).touch()
             elif message["type"] == "launch":
                 TaskRunner(channel, self.environment).run(message)
                 return

@@ -186,6 +186,7 @@ class StepSupervisor:
     def _on_closed(self, node: int, message: Message) -> None:
         self._on_done(node, message)
         self._kill(f"the connection to the tasks on {self._name_of(node)} is lost")
+        self._allocation.report_lost_node()
 
     def _terminate(self, problem: str) -> None:
         if not self._has_failed:
