@@ -134,6 +134,16 @@ def test_a_pool_gives_up_on_jobs_that_its_longest_pilot_is_too_short_for(cluster
     assert f"only {left} left" in site.view().reason.message
 
 
+def test_a_job_on_several_nodes_gets_a_worker_for_each_although_one_has_room_for_all(cluster, site):
+    site.add(max_workers=4, cpus=8)
+    job = cluster.submit(gang=2, tasks={"count": 2, "nodes": 2, "most_nodes": 2})
+    cluster.advance(60)
+    assert len(site.submitted) == 2
+    site.start()
+    site.start()
+    assert cluster.job(job).state == "running"
+
+
 def test_a_pilot_that_was_sized_for_shorter_jobs_is_followed_by_a_longer_one(cluster, site):
     site.add(max_workers=1, cpus=4, walltime="4h")
     short, job = cluster.submit(time_limit=5), cluster.submit(time_limit=600)

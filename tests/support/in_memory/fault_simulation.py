@@ -276,8 +276,11 @@ def check_random_faults(seed, make_cluster=None):
     results = Counter(event.job for event in cluster.published(JobFinished) if event.indexes is None)
     assert max(results.values(), default=1) == 1, "a job has two results"
     recorded = {(job.id, attempt.number) for job in jobs for attempt in job.attempts}
+    # A list shows only the first member of a job on several nodes.
+    others = [cluster.job(f"{job.id}.1") for job in jobs if job.spec.spans_nodes]
+    recorded |= {(job.id, attempt.number) for job in others for attempt in job.attempts}
     assert {(run.job, run.attempt) for run in cluster.executions} <= recorded
-    for gang in {job.id.partition(".")[0] for job in jobs if job.spec.gang}:
+    for gang in {job.id.partition(".")[0] for job in jobs if job.spec.gang and not job.spec.spans_nodes}:
         assert len({(job.state, len(job.attempts)) for job in jobs if job.id.startswith(f"{gang}.")}) == 1, (
             "a gang split"
         )

@@ -1,4 +1,4 @@
-"""The updates, start conditions and advance reservations of a fault simulation, and the checks on them."""
+"""The updates, start conditions, reservations and jobs on two nodes of a fault simulation, and the checks on them."""
 
 from collections import Counter
 from contextlib import suppress
@@ -31,10 +31,12 @@ class RandomChanges:
         self.updated_cpus = {}
         """For each single job that was updated while it waited: the new CPUs, and its attempts until then."""
         self.single_jobs = []
+        self.jobs_on_two_nodes = []
 
     def weighted_actions(self):
         return {
             self.submit: 2,
+            self.submit_on_two_nodes: 1,
             self.update: 2,
             self.update_cpus: 1,
             self.interrupt: 1,
@@ -51,6 +53,16 @@ class RandomChanges:
         spec = JobSpec(command=("job",), folder="/", **needs, **condition, **ending, **own)
         with suppress(Refused, BadInput):  # The reservation may be over.
             self.single_jobs.append(self.cluster.submit_spec(spec, Behaviour(pick([0.01, 0.3, 2])), "user").id)
+
+    def submit_on_two_nodes(self):
+        pick = self.chance.choice
+        needs = pick([{}, {}, {"gpus": 0.5}, {"functions": {"C": 1}}, {"exclusive": True}])
+        ending = pick([{}, {"time_limit": 1}, {"evictable": True}, {"retries": 1}, {"rerun": False}])
+        tasks = {"count": 2, "nodes": 2, "most_nodes": 2}
+        spec = JobSpec(command=("job",), folder="/", gang=2, tasks=tasks, **needs, **ending)
+        job = self.cluster.submit_spec(spec, Behaviour(pick([0.01, 0.3, 2]), pick([0, 0, 0, 1])), "user").id
+        self.jobs_on_two_nodes.append(job)
+        self.jobs += [job, f"{job}.1"]
 
     def update(self):
         pick = self.chance.choice
@@ -92,6 +104,18 @@ class RandomChanges:
         self._check_updates()
         self._check_start_conditions()
         self._check_reservations()
+        self._check_jobs_on_two_nodes()
+
+    def _check_jobs_on_two_nodes(self):
+        for job in self.jobs_on_two_nodes:
+            first, second = self.cluster.job(job), self.cluster.job(f"{job}.1")
+            assert (first.state, first.attempt_count) == (second.state, second.attempt_count), "a gang split"
+            runs = [run for run in self.cluster.executions if run.job in (first.id, second.id)]
+            places = [(run.attempt, run.allocation.node) for run in runs]
+            assert len(set(places)) == len(places), "a job on two nodes was given one node twice"
+            if first.state == "succeeded":
+                last = [run for run in runs if run.attempt == first.attempt_count]
+                assert (len(last), second.attempts[-1].exit_code) == (2, 0), "a job succeeded without one of its nodes"
 
     def _check_updates(self):
         for run in (run for run in self.cluster.executions if run.job in self.updated_cpus):

@@ -161,7 +161,8 @@ class Supply:
         if not self._admits(node_info.node, needs) or (needs.exclusive and self._promised_jobs[node]):
             return 0
         unpromised = node_info.free_millicpus - self._promised_millicpus[node]
-        return max(0, min(node_info.lump_room(needs), unpromised // millis(needs.cpus), self._below_cap(node)))
+        room = max(0, min(node_info.lump_room(needs), unpromised // millis(needs.cpus), self._below_cap(node)))
+        return min(room, 1) if needs.one_per_node else room
 
     def _below_cap(self, node: str) -> int:
         taken = len(self.fleet.node_infos[node].allocations) + self._promised_jobs[node]
@@ -182,7 +183,8 @@ class Supply:
         """How many of the jobs the node would run at once if it had no others, functions apart."""
         if not self.could_host(needs, node):
             return 0
-        return min(capacity(self.fleet.node_infos[node].node, needs), self.fleet.caps.get(node, NO_CAP))
+        most = 1 if needs.one_per_node else capacity(self.fleet.node_infos[node].node, needs)
+        return min(most, self.fleet.caps.get(node, NO_CAP))
 
     def loaded_for(self, needs: Shape) -> int:
         """For how many of the jobs there are instances on all nodes together, busy ones included."""

@@ -46,6 +46,8 @@ def jobs_per_worker(pool: Pool, shape: Shape, images: Collection[Image]) -> int:
     per_worker = capacity(Node(name="", worker="", cpus=pool.cpus, memory_bytes=pool.memory, gpus=gpus), shape)
     if shape.functions or shape.wants_whole_region:
         per_worker = min(per_worker, _jobs_by_fpgas(pool, shape, images))
+    if shape.one_per_node:
+        per_worker = min(per_worker, 1)
     return per_worker if per_worker * pool.cap >= (shape.gang or 1) else 0
 
 

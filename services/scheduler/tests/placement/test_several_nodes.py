@@ -7,6 +7,7 @@ from refab_common.contracts.requests.job_filters import ChangeMatchingJobs, JobF
 from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.units import GIB
 from refab_simulator.machine import Behaviour
+from support.fixtures import fpga
 
 
 @pytest.fixture
@@ -55,6 +56,15 @@ def test_preemption_makes_room_on_as_many_nodes_as_it_needs(cluster):
     cluster.advance(60)
     assert cluster.job(job).attempts[-1].nodes == ("n1", "n2", "n3")
     assert len(cluster.published(events.JobEvictionRequested)) == 3
+
+
+def test_a_function_is_loaded_on_as_many_nodes_as_it_needs(cluster):
+    cluster.add_image("c", {"C": 2})
+    for name in ("f1", "f2"):
+        cluster.add_node(name, cpus=4, devices=[fpga(regions=2)])
+    job = submit(cluster, 2, functions={"C": 1})
+    cluster.advance(60)
+    assert sorted(cluster.job(job).attempts[-1].nodes) == ["f1", "f2"]
 
 
 def test_it_is_one_job_in_every_list_and_count_before_and_after_it_ends(cluster):
