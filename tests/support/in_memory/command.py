@@ -21,6 +21,9 @@ class MemoryClient(refab.Client):
     def __init__(self, cluster):
         self._cluster = cluster
 
+    def why(self, id, **options):
+        return self._cluster.why(id)
+
     def waited(self, id):
         raise Refused("the in-memory cluster has no index of its events")
 
@@ -29,8 +32,6 @@ class MemoryClient(refab.Client):
 
     def _call(self, reply, path, body=None, retry_timeout=0):
         match path.partition("?")[0].split("/")[1:]:
-            case ["jobs", job, "why"]:
-                return self._cluster.why(job)
             case ["jobs", job, "update"]:
                 command = UpdateJobs(job=job, user="user", **body | {"changes": SpecChanges(**body["changes"])})
             case ["jobs", job, "release" as action]:
