@@ -9,7 +9,7 @@ class Refusal(Exception):
 
 
 class NeedsTwoArguments(Exception):
-    """It can be pickled, but not unpickled."""
+    """By itself, pickle cannot make it again from its `args`."""
 
     def __init__(self, first, second):
         super().__init__(f"{first} and {second}")

@@ -1,5 +1,6 @@
 import pytest
 
+from refab import Executor
 from support.cluster import LocalCluster
 
 CLUSTER = """
@@ -19,3 +20,18 @@ def gate(tmp_path):
     """The file for which `wait_for_file` waits."""
     yield tmp_path / "go"
     (tmp_path / "go").touch()
+
+
+@pytest.fixture
+def pool(local, gate):
+    with Executor(local.client) as executor:
+        yield executor
+        gate.touch()
+
+
+@pytest.fixture
+def serial(local, gate):
+    """Its calls take the whole node, so they run one after another in one allocation."""
+    with Executor(local.client, cpus=2) as executor:
+        yield executor
+        gate.touch()

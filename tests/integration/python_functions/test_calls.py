@@ -1,17 +1,13 @@
-"""What `refab.Executor` does beyond the standard library: each call is a job, and runs in a warm interpreter."""
+"""What `refab.Executor` does beyond the standard library, because each call is a job."""
 
+import ctypes
 import gzip
 import hashlib
-import json
 import os
 import pickle
-import random
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
-import textwrap
 import threading
 import time
 from concurrent.futures import wait
@@ -22,44 +18,11 @@ import psutil
 import pytest
 
 import refab
-from refab import BadInput, CallFailed, Client, Executor, Forbidden, JobSpec, Refused
+from refab import BadInput, Client, Executor, Forbidden, JobSpec, Refused
 from refab_common.units import MIB
+from support.executors import failure_of, in_turn, program
 from support.python_functions import NeedsTwoArguments, Refusal, has_ended, refuse, square, started_pids, wait_for_file
 from support.waiting import wait_until
-
-
-@pytest.fixture
-def pool(local, gate):
-    with Executor(local.client) as executor:
-        yield executor
-        gate.touch()
-
-
-@pytest.fixture
-def serial(local, gate):
-    """Its calls take the whole node, so they run one after another in one allocation."""
-    with Executor(local.client, cpus=2) as executor:
-        yield executor
-        gate.touch()
-
-
-def failure_of(future):
-    error = future.exception(60)
-    assert isinstance(error, CallFailed), repr(error)
-    assert error.job_id == future.job_id
-    assert f"job {future.job_id} " in str(error)
-    return error
-
-
-def in_turn(executor, *functions):
-    """Returns the futures of an array whose jobs call these functions."""
-    return executor.map(lambda function: function(), functions).futures
-
-
-def program(local, folder, source):
-    (folder / "main.py").write_text(textwrap.dedent(source))
-    pipe = subprocess.PIPE
-    return subprocess.Popen([sys.executable, "main.py"], cwd=folder, env=local.env, stdout=pipe, stderr=pipe, text=True)
 
 
 def stored_files(local):
@@ -103,6 +66,18 @@ def test_a_chunk_is_one_job(local, pool):
     assert [future.result() for future in pool.futures(results.job_id)] == [[10, 11], [12, 13], [14]]
 
 
+def test_output_is_kept_although_the_call_never_flushes_it(local):
+    def write_and_crash():
+        print("from Python", end="")
+        os._exit(1)
+
+    with Executor(local.client, env={"PYTHONUNBUFFERED": ""}) as pool:
+        from_c, crashed = in_turn(pool, lambda: ctypes.CDLL(None).puts(b"from C"), write_and_crash)
+
+    assert local.client.logs(from_c.job_id) == b"from C\n"
+    assert local.client.logs(crashed.job_id) == b"from Python"
+
+
 def test_an_exception_uses_a_retry(local):
     def flaky():
         return refuse("not yet") if os.environ["REFAB_ATTEMPT"] == "1" else "done"
@@ -116,11 +91,7 @@ def test_an_exception_uses_a_retry(local):
 
 def test_a_call_uses_its_fpga_function(local):
     def compress(data):
-        with socket.socket(socket.AF_UNIX) as instance:
-            instance.connect(json.loads(os.environ["REFAB_DEVICES"])[0]["address"])
-            instance.sendall(data)
-            instance.shutdown(socket.SHUT_WR)
-            return instance.makefile("rb").read()
+        return refab.call_function("gzip", data)
 
     with Executor(local.client, function="gzip") as pool:
         assert list(map(gzip.decompress, pool.map(compress, [b"one", b"two"]))) == [b"one", b"two"]
@@ -214,76 +185,37 @@ def test_a_running_call_can_be_entered_signalled_and_cancelled_as_a_job(local, s
     wait_until(waiting.cancelled, "the future to be cancelled")
 
 
+def test_an_exception_whose_class_takes_other_arguments_than_a_message_is_unchanged(pool):
+    class BadRow(ValueError):
+        def __init__(self, row):
+            super().__init__(f"row {row} is bad")
+            self.row = row
+
+    def fail(kind, *args):
+        raise kind(*args)
+
+    one, two = pool.submit(fail, BadRow, 3).exception(), pool.submit(fail, NeedsTwoArguments, "a", "b").exception()
+
+    assert (type(one), str(one), one.row) == (BadRow, "row 3 is bad", 3)
+    assert (type(two), str(two)) == (NeedsTwoArguments, "a and b")
+
+
 def test_an_exception_that_cannot_travel_keeps_its_text(pool):
+    submitter = os.getpid()
+
+    class UnreadableHere(Exception):
+        def __reduce__(self):
+            return lambda text: refuse(text) if os.getpid() == submitter else UnreadableHere(text), self.args
+
     def raise_unreadable():
-        raise NeedsTwoArguments("this", "that")
+        raise UnreadableHere("this and that")
 
     unreadable, unpicklable = pool.submit(raise_unreadable), pool.submit(lambda: refuse(threading.Lock()))
 
-    assert "NeedsTwoArguments: this and that, and it cannot be unpickled here" in str(failure_of(unreadable))
+    assert "UnreadableHere: this and that, and it cannot be unpickled here" in str(failure_of(unreadable))
     assert "in raise_unreadable" in str(unreadable.exception().__cause__)
     assert "and it cannot be pickled" in str(failure_of(unpicklable))
     assert failure_of(pool.submit(NeedsTwoArguments, 1, 2)).code == "unreadable-result"
-
-
-# The node's Python
-
-
-def test_a_python_without_packages_runs_calls_and_names_a_missing_module(local, tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare"], check=True)
-    python = tmp_path / "bare/bin/python"
-
-    with Executor(local.client, python=python) as pool:
-        assert pool.submit(lambda: sys.executable).result() == str(python)
-        with pytest.raises(ModuleNotFoundError, match=f"{python} on n1 lacks the module numpy"):
-            pool.submit(len, numpy.zeros(3)).result()
-
-
-def test_a_node_without_the_submitters_python_takes_one_from_the_path(local, monkeypatch):
-    programs = os.path.dirname(sys.executable)
-    monkeypatch.setattr(sys, "executable", "/only/on/the/laptop/python")
-
-    with Executor(local.client, env={"PATH": programs}) as pool:
-        assert pool.submit(lambda: os.path.dirname(sys.executable)).result() == programs
-    with Executor(local.client, env={"PATH": "/nowhere"}) as pool:
-        assert "cannot find /only/on/the/laptop/python or python3." in str(failure_of(pool.submit(square, 1)))
-
-
-def test_another_version_of_python_is_named(local, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys; sys.version_info = (3, 99, 0)")
-
-    with Executor(local.client, env={"PYTHONPATH": str(tmp_path)}) as pool:
-        error = failure_of(pool.submit(square, 1))
-
-    assert error.code == "python-version"
-    assert f"pickled by cpython 3.{sys.version_info.minor}, but {sys.executable} on n1 is cpython 3.99" in str(error)
-
-
-def test_the_node_needs_neither_the_folder_nor_the_users_own_modules(local, tmp_path, serial, gate):
-    serial.submit(wait_for_file, gate)
-    (folder := tmp_path / "project").mkdir()
-    (folder / "models").mkdir()
-    (folder / "models/linear.py").write_text("class Line:\n    slope = 3\n")
-    (folder / "later.py").write_text("OFFSET = 1\n")
-    source = """
-        import os, shutil, refab
-        from models.linear import Line
-
-        def predict(x):
-            import later
-            return Line(), Line.slope * x + later.OFFSET, os.getcwd() == os.environ["TMPDIR"]
-
-        with refab.Executor(cpus=2) as pool:
-            future = pool.submit(predict, 2)
-            shutil.rmtree(os.getcwd())
-            line, *others = future.result()
-        print(type(line) is Line, *others)
-    """
-    submitter = program(local, folder, source)
-    wait_until(lambda: not folder.exists() or submitter.poll(), "the call to be submitted")
-    gate.touch()
-
-    assert submitter.communicate(timeout=60) == ("True 7 True\n", "")
 
 
 # The file store
@@ -352,12 +284,42 @@ def test_a_result_that_has_left_the_store_is_reported_as_expired(local, pool):
 # The submitting process
 
 
+def test_a_result_leaves_the_scripts_own_classes_as_they_were(local, tmp_path):
+    source = """
+        import refab
+        SCALE = 1
+
+        class Model(Exception):
+            def scale(self):
+                return SCALE
+
+        def fail():
+            raise Model
+
+        with refab.Executor() as pool:
+            returned, raised = pool.submit(Model).result(), pool.submit(fail).exception()
+        SCALE = 2
+        print(type(returned) is type(raised) is Model, Model().scale())
+    """
+
+    assert program(local, tmp_path, source).communicate(timeout=60) == ("True 2\n", "")
+
+
+def test_a_program_waits_for_its_futures_and_their_callbacks_before_it_exits(local, tmp_path):
+    source = """
+        import refab, time
+        refab.Executor().submit(time.sleep, 0.2).add_done_callback(lambda future: print(future.result()))
+    """
+
+    assert program(local, tmp_path, source).communicate(timeout=60) == ("None\n", "")
+
+
 def test_a_future_is_picked_up_after_its_submitter_was_killed(local, pool, tmp_path, gate):
     source = f"""
         import os, time, refab
 
         class Answer(int):
-            pass
+            unit = "m"
 
         def work():
             while not os.path.exists({str(gate)!r}):
@@ -370,7 +332,7 @@ def test_a_future_is_picked_up_after_its_submitter_was_killed(local, pool, tmp_p
     future = pool.future(program(local, tmp_path, source).communicate(timeout=60)[0].strip())
     gate.touch()
 
-    assert (future.result(), type(future.result()).__name__) == (42, "Answer")
+    assert (future.result(), type(future.result()).__name__, future.result().unit) == (42, "Answer", "m")
 
 
 @pytest.mark.parametrize("ending", ["with pool: future.result()", "future.result()", "pass"])
@@ -415,90 +377,6 @@ def test_one_connection_and_one_thread_wait_for_all_futures(local, gate):
 
     assert len(new_threads) == 1
     assert len(new_connections) <= 2  # The client may have opened one for the submissions.
-
-
-# The warm interpreter
-
-
-def test_imports_are_paid_once_and_count_towards_every_peak(local, serial, tmp_path, monkeypatch):
-    source = f"open({str(tmp_path / 'imports')!r}, 'a').write('x')\nTABLE = b'x' * {40 * MIB}\n"
-    (tmp_path / "heavy_library.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def use(number):
-        import heavy_library
-
-        return len(heavy_library.TABLE)
-
-    results = serial.map(use, range(4))
-
-    assert list(results) == [40 * MIB] * 4
-    assert (tmp_path / "imports").read_text() == "x"
-    assert all(40 * MIB < job.peak_memory_bytes < 80 * MIB for job in local.client.jobs(results.job_id))
-    with Executor(local.client, cpus=2, preload=False) as cold:
-        list(cold.map(use, range(2)))
-    assert (tmp_path / "imports").read_text() == "xxx"
-
-
-def test_a_call_leaves_nothing_to_the_next(serial):
-    def leak():
-        os.environ["LEAKED"] = json.leaked = "yes"
-        threading.Thread(target=time.sleep, args=(100,)).start()
-        return os.getppid(), subprocess.Popen(["sleep", "100"], start_new_session=True).pid
-
-    def look():
-        return os.getppid(), "LEAKED" in os.environ, hasattr(json, "leaked"), threading.active_count()
-
-    leaking, looking = in_turn(serial, leak, look)
-    interpreter, process = leaking.result()
-
-    assert looking.result() == (interpreter, False, False, 1)
-    assert has_ended(process)
-    wait_until(lambda: has_ended(interpreter), "the interpreter to end with its allocation")
-
-
-def test_calls_draw_different_random_numbers_and_can_use_blas(serial):
-    def draw(_):
-        import numpy.random
-
-        (numpy.ones((200, 200)) @ numpy.ones((200, 200))).sum()
-        return os.getppid(), random.random(), numpy.random.rand()
-
-    interpreters, plain, from_numpy = map(set, zip(*serial.map(draw, range(3)), strict=True))
-
-    assert (len(interpreters), len(plain), len(from_numpy)) == (1, 3, 3)
-
-
-def test_a_library_that_starts_a_thread_on_import_gets_a_new_interpreter_for_each_call(serial, tmp_path, monkeypatch):
-    source = "import threading, time\nHELPER = threading.Thread(target=time.sleep, args=(100,))\nHELPER.start()\n"
-    (tmp_path / "threaded_library.py").write_text(source)
-    monkeypatch.syspath_prepend(tmp_path)
-
-    def use(_):
-        import threaded_library
-
-        return threaded_library.HELPER.is_alive()
-
-    assert list(serial.map(use, range(2))) == [True, True]
-
-
-def test_executors_never_share_an_interpreter(local, serial, gate):
-    with Executor(local.client, cpus=2) as other:
-        futures = [serial.submit(wait_for_file, gate), other.submit(os.getppid), serial.submit(os.getppid)]
-        _, first = wait_until(lambda: started_pids(gate), "the first call to run")
-        gate.touch()
-
-    assert futures[1].result() not in (first, futures[2].result())
-
-
-def test_a_call_outlives_its_killed_interpreter_and_the_next_gets_a_new_one(serial, gate):
-    running, following = in_turn(serial, lambda: wait_for_file(gate, "survived"), os.getppid)
-    _, interpreter = wait_until(lambda: started_pids(gate), "the call to run")
-    os.kill(interpreter, signal.SIGKILL)
-    gate.touch()
-
-    assert running.result() == "survived"
-    assert following.result() != interpreter
 
 
 # joblib and notebooks

@@ -1,11 +1,12 @@
 """A file store that is full for a while loses no result. A limit on the size of the gateway's files makes it full."""
 
+import os
 import resource
 from contextlib import contextmanager
 
 import pytest
 
-from refab import ImageConfig
+from refab import Executor, ImageConfig, RefabError
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 
@@ -62,6 +63,17 @@ def test_a_job_that_waits_for_room_can_be_cancelled_and_leaves_no_draft(local, t
 
     (drafts,) = local.home.rglob("drafts")
     assert not list(drafts.iterdir())
+
+
+def test_a_calls_result_waits_for_room_and_its_argument_is_refused(local):
+    with Executor(local.client) as pool, full_store(local) as await_refusal:
+        future = pool.submit(os.urandom, FILE_BYTES)
+        await_refusal()
+        with pytest.raises(RefabError, match="file store"):
+            pool.submit(len, os.urandom(FILE_BYTES))
+
+    assert len(future.result()) == FILE_BYTES
+    assert len(local.client.job(future.job_id).attempts) == 1
 
 
 def test_a_built_image_waits_for_room(local, tmp_path):

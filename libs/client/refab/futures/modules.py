@@ -43,7 +43,7 @@ class SetupFile:
     """Makes an executor's file `setup`, which tells an interpreter the Python version and the modules that are sent."""
 
     def __init__(self) -> None:
-        self._examined: set[str] = set()
+        self._examined: set[str] = {RUNNER_NAME}
         self._files = {RUNNER_NAME: RUNNER_FILE}
         """The file of each module that is sent, by the module's name."""
         self._made_from: object = None
@@ -59,6 +59,7 @@ class SetupFile:
         made_from = (path, {name: _modified_at(file) for name, file in self._files.items()})
         if made_from != self._made_from:
             modules = {name: {"file": file, "source": _source(file)} for name, file in sorted(self._files.items())}
+            modules |= _modules_sent_to_this_process()
             python = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
             self._content = json.dumps(
                 {"python": python, "path": path, "runner": RUNNER_NAME, "modules": modules}
@@ -96,6 +97,13 @@ class SetupFile:
                 self._examine(prefix, spec.origin)
             folders = list(spec.submodule_search_locations or ())
         self._examined.add(name)
+
+
+def _modules_sent_to_this_process() -> dict[str, dict[str, str]]:
+    """A call that has an executor of its own passes these on, because its node may not have their files."""
+    runner = sys.modules.get(RUNNER_NAME)
+    sent = getattr(runner.__loader__, "modules", {}) if runner else {}
+    return {name: module for name, module in sent.items() if name != RUNNER_NAME}
 
 
 def _loaded_file(name: str) -> str | None:

@@ -8,6 +8,7 @@ once however many calls use it. A node fetches only the files of the groups whos
 import io
 import marshal
 import pickle
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
@@ -32,6 +33,9 @@ Place = tuple[int, int | str]
 Store = Callable[[bytes | memoryview], str]
 """Puts content in the file store unless it is there, and returns its digest."""
 
+sent_classes: weakref.WeakSet[type] = weakref.WeakSet()
+"""The classes whose definitions this process has pickled, such as those of a script or a notebook."""
+
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A pickler that also notes which modules its pickle needs."""
@@ -47,6 +51,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.modules[value.__name__] = None
         elif is_by_name and isinstance(value.__module__, str):
             self.modules[value.__module__] = None
+        elif isinstance(value, type):
+            sent_classes.add(value)
         if isinstance(value, FunctionType) and not is_installed(value.__code__.co_filename):
             self.modules.update(dict.fromkeys(imports_in(value.__code__)))
         return reduced

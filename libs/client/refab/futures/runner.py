@@ -4,6 +4,9 @@ So it imports nothing of Refab, and the node's Python needs no package but those
 `pickling.py` writes the files that it reads, and `results.py` reads the result that it writes.
 """
 
+import copy
+import copyreg
+import io
 import json
 import os
 import pickle
@@ -11,6 +14,7 @@ import sys
 import traceback
 from contextlib import suppress
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -130,10 +134,39 @@ def _report(error: BaseException, result: int) -> None:
     header = json.dumps({"code": "raised", "summary": summary, "traceback": text, "node": node})
     pickled = b""
     with suppress(Exception):  # The submitter then has only the text.
-        pickled = cloudpickle.dumps(error)
+        pickled = _pickle_exception(error)
     os.ftruncate(result, 0)
     os.lseek(result, 0, os.SEEK_SET)
     _write(result, header.encode() + b"\n", pickled)
+
+
+class _ExceptionPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Python unpickles an exception by calling its class with `args`, which usually hold only the message.
+
+    If the class takes other arguments, that call fails or garbles the message. Such an exception is pickled like an
+    ordinary object instead, so that its `__init__` is not called again.
+    """
+
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, BaseException) and not _pickles_well(value):
+            # `__newobj__` is pickle's way to say "call only `__new__`".
+            return copyreg.__newobj__, (type(value),), vars(value) | {"args": value.args}  # type: ignore[attr-defined]
+        return super().reducer_override(value)
+
+
+def _pickles_well(error: BaseException) -> bool:
+    if isinstance(type(error).__reduce__, FunctionType):  # Its author has said how to pickle it.
+        return True
+    try:
+        return str(copy.copy(error)) == str(error)
+    except Exception:
+        return False
+
+
+def _pickle_exception(error: BaseException) -> bytes:
+    file = io.BytesIO()
+    _ExceptionPickler(file).dump(error)
+    return file.getvalue()
 
 
 def _write(descriptor: int, *pieces: bytes) -> None:

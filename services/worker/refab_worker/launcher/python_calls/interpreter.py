@@ -14,8 +14,11 @@ from refab_worker.launcher import processes
 from refab_worker.launcher.gauges import PAGE
 from refab_worker.launcher.program import FileActions, Program
 
-ARGUMENTS = ["-c", "import os; exec(compile(os.read(3, 1 << 16), '<refab interpreter>', 'exec'))"]
-"""The program is sent over the socket, because the job's user or container may be unable to read its file."""
+ARGUMENTS = ["-u", "-c", "import os; exec(compile(os.read(3, 1 << 16), '<refab interpreter>', 'exec'))"]
+"""The program is sent over the socket, because the job's user or container may be unable to read its file.
+
+`-u` turns off the buffers of Python's and C's stdout. A fork ends without flushing C's, so their content would be lost.
+"""
 
 with open(os.path.join(os.path.dirname(__file__), "interpreter_program.py"), "rb") as _file:
     PROGRAM = _file.read()

@@ -36,12 +36,13 @@ class SentModules:
     """An importer for the modules whose source the submitter has sent."""
 
     def __init__(self, modules: dict[str, dict[str, str]]) -> None:
-        self._modules = modules
+        self.modules = modules
+        """An executor inside a call reads this, to send the same modules with its own calls."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name not in self._modules:
+        if name not in self.modules:
             return None
-        file = self._modules[name]["file"]
+        file = self.modules[name]["file"]
         spec = ModuleSpec(name, self, origin=file)  # type: ignore[arg-type]
         spec.has_location = True
         if os.path.basename(file) == "__init__.py":
@@ -52,12 +53,12 @@ class SentModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        sent = self._modules[module.__name__]
+        sent = self.modules[module.__name__]
         exec(compile(sent["source"], sent["file"], "exec", dont_inherit=True), module.__dict__)
 
     def get_source(self, name: str) -> str:
         """With this, a traceback shows the module's lines on a node that lacks its file."""
-        return self._modules[name]["source"]
+        return self.modules[name]["source"]
 
 
 def load_runner(setup_file: int, result: int) -> ModuleType:
