@@ -6,6 +6,7 @@ import hashlib
 import os
 import pickle
 import signal
+import subprocess
 import sys
 import tempfile
 import threading
@@ -352,6 +353,13 @@ def test_ctrl_c_cancels_the_calls(local, tmp_path, ending):
 
     assert "KeyboardInterrupt" in submitter.communicate(timeout=60)[1]
     local.await_state(id, "cancelled")
+
+
+def test_an_earlier_ctrl_c_at_the_prompt_cancels_nothing_at_exit(local):
+    typed = "import refab, time\nprint(refab.Executor().submit(time.sleep, 0.5).job_id)\nraise KeyboardInterrupt\n"
+    session = subprocess.run([sys.executable, "-i"], input=typed, env=local.env, capture_output=True, text=True)
+
+    assert local.client.job(session.stdout.strip()).state == "succeeded"
 
 
 def test_a_detached_executor_leaves_its_jobs_running(local, pool, gate):

@@ -10,6 +10,7 @@ import threading
 import time
 
 import numpy
+import psutil
 import pytest
 
 from refab import Executor
@@ -172,6 +173,7 @@ def test_executors_never_share_an_interpreter(local, serial, gate):
 def test_a_call_outlives_its_killed_interpreter_and_the_next_gets_a_new_one(serial, gate):
     running, following = in_turn(serial, lambda: wait_for_file(gate, "survived"), os.getppid)
     _, interpreter = wait_until(lambda: started_pids(gate), "the call to run")
+    wait_until(lambda: psutil.Process(interpreter).status() == "sleeping", "the interpreter to report its fork")
     os.kill(interpreter, signal.SIGKILL)
     gate.touch()
 

@@ -67,7 +67,7 @@ def test_map_keeps_the_order_and_ends_with_the_shortest_iterable(pool):
         assert list(pool.map(operator.sub, range(7), iter(range(100, 0, -1)), chunksize=chunksize)) == [
             -100, -98, -96, -94, -92, -90, -88,
         ]  # fmt: skip
-    assert list(pool.map(square, [])) == []
+    assert list(pool.map(square, [])) == list(pool.map(operator.sub, [1], [])) == list(pool.map(square)) == []
     with pytest.raises(ValueError, match="chunksize"):
         pool.map(square, [1], chunksize=0)
 
@@ -88,8 +88,11 @@ def test_map_runs_although_nobody_reads_its_results(pool, tmp_path):
 
 
 def test_a_timeout_of_map_cancels_the_calls_that_have_not_started(pool, gate):
+    results = pool.map(wait_for_file, [gate] * 20, timeout=0.05)
     with pytest.raises(TimeoutError):
-        list(pool.map(wait_for_file, [gate] * 20, timeout=0.05))
+        list(results)
+    if isinstance(pool, Executor):  # The node may have the calls already, and must learn of their cancellation first.
+        wait_until(lambda: len(wait(results.futures, timeout=0).not_done) <= 2, "the calls to be cancelled")
     gate.touch()
     pool.shutdown()
 
@@ -97,7 +100,7 @@ def test_a_timeout_of_map_cancels_the_calls_that_have_not_started(pool, gate):
     assert not started.exists() or len(started.read_text().splitlines()) < MORE_THAN_CAN_START
 
 
-def test_only_a_call_that_has_not_started_can_be_cancelled(pool, gate):
+def test_only_a_call_that_has_not_started_can_be_cancelled(pool, gate, local):
     first, *others, last = blocked(pool, gate)
     called_back = []
     last.add_done_callback(called_back.append)
@@ -108,6 +111,8 @@ def test_only_a_call_that_has_not_started_can_be_cancelled(pool, gate):
         last.result()
     with pytest.raises(TimeoutError):
         first.result(timeout=0.01)
+    if isinstance(pool, Executor):  # The node may have the call already, and must learn of its cancellation first.
+        local.await_state(last.job_id, "cancelled")
     gate.touch()
     assert not wait([first, *others, last]).not_done
     assert first.result() == 0

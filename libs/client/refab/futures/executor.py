@@ -242,7 +242,8 @@ _executors: weakref.WeakSet[Executor] = weakref.WeakSet()
 @atexit.register
 def _finish_before_exit() -> None:
     """A program waits for its futures before it exits, as with any executor, unless Ctrl-C has ended it."""
+    is_interactive = hasattr(sys, "ps1")  # A prompt or a notebook outlives its exceptions.
+    error = None if is_interactive else getattr(sys, "last_value", None)
     for executor in list(_executors):
         if executor._pid == os.getpid():
-            error = getattr(sys, "last_value", None)
             executor.__exit__(None, error, None)
