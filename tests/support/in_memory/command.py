@@ -24,6 +24,9 @@ class MemoryClient(refab.Client):
     def why(self, id, **options):
         return self._cluster.why(id)
 
+    def release(self, id, **filters):
+        return self._call(None, f"/jobs/{id}/release")
+
     def waited(self, id):
         raise Refused("the in-memory cluster has no index of its events")
 
