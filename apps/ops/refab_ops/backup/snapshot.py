@@ -10,6 +10,7 @@ from typing import Any
 from sqlalchemy import Connection, Engine, MetaData, select, update
 
 from refab_common.bus.wire import type_in
+from refab_common.contracts.base import Event
 from refab_common.contracts.events import LocalInput
 from refab_common.contracts.workflows import WORKFLOW_TARGET
 from refab_common.errors import RefabError, Refused
@@ -127,13 +128,13 @@ def unapplied_events(reader: DatabaseSnapshot, snapshots: dict[str, DatabaseSnap
 
     Workers' events are not among them, because workers send those again after a restore.
     """
-    from refab_replay.cores import CORES  # Importing every core is slow, and a restore does not need them.
+    from refab_replay.cores import make_core  # Importing every core is slow, and a restore does not need them.
 
     if reader.service in ("monitor", "gateway"):  # The monitor reads another stream, and the gateway applies none.
         return []
-    core = CORES[reader.service]
-    methods = (getattr(core, name) for name in dir(core))
-    handled = {method.handles.type for method in methods if hasattr(method, "handles")}
+    # The core has to be created, because its parts handle events too.
+    core = make_core(reader.service, {"settings": {}, "policy": {}}, None)
+    handled = {kind.type for kind in core.handlers if issubclass(kind, Event)}
     wanted = {kind for kind in handled if not kind.startswith(_DROPPED_TYPES)}
     writers = (snapshot for snapshot in snapshots.values() if snapshot is not reader)
     found = [entry for writer in writers for entry in _unapplied_of(writer, reader, wanted)]
