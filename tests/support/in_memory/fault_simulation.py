@@ -236,6 +236,15 @@ class FaultSimulation:
         return [(device, region) for device in self.cluster.devices() for region in device.regions]
 
 
+def all_jobs(cluster):
+    page = cluster.views.page(ListJobs())
+    jobs = list(page.jobs)
+    while page.next:
+        page = cluster.views.page(ListJobs(after=page.next))
+        jobs += page.jobs
+    return jobs
+
+
 def check_image_builds(cluster, jobs):
     requested = [event.build for event in cluster.published(ImageBuildRequested)]
     assert len(requested) == sum(job.name == "image-build-d" for job in jobs), "an image build was lost or doubled"
@@ -268,7 +277,7 @@ def check_random_faults(seed, make_cluster=None):
     simulation.repair_and_finish()
 
     cluster = simulation.cluster
-    jobs = cluster.views.page(ListJobs(limit=1000)).jobs
+    jobs = all_jobs(cluster)
     unfinished = [(job.id, job.reason) for job in jobs if job.state in ("pending", "running", "held")]
     assert not unfinished, "a job waits for ever"
     starts = Counter((run.job, run.attempt) for run in cluster.executions)
