@@ -97,7 +97,7 @@ class Load:
 
     def _updated(self, name):
         """These jobs fit on no node, so they end only if their update is not lost."""
-        self._submit(name, jobs=2, cpus=100)
+        self._submit(name, jobs=2, cpus=100, is_sent_again=False)
         with suppress(Refused):  # An update whose answer was lost may already have let them start.
             update = partial(self._lab.client.update, self.plans[name]["ids"][0], cpus=1)
             self._lab.retry_until_answered(update, "an update")
@@ -108,7 +108,7 @@ class Load:
         with suppress(Refused):  # No card is free, or an earlier try of this request has been accepted.
             self._lab.retry_until_answered(partial(self._lab.client.add_reservation, name, **options), "a reservation")
         try:
-            self._submit(name, function="delta", reservation=name)
+            self._submit(name, function="delta", reservation=name, is_sent_again=False)
         except (Refused, BadInput):  # There is no such reservation, or a fault has lasted until its release.
             del self.plans[name]
 
@@ -128,7 +128,8 @@ class Load:
         array = {"array": f"1-{jobs}"} if jobs > 1 else {}
         return options | array | {"command": command, "folder": self._work, "export": "none"}
 
-    def _submit(self, name, **what):
+    def _submit(self, name, is_sent_again=True, **what):
+        """A job whose copy could never end is not sent again, or a run with `--break submit-keys` would hang."""
         send = partial(self._lab.client.submit, **self._plan(name, **what), name=name, key=name)
 
         def submit():
@@ -137,7 +138,8 @@ class Load:
             )
 
         submit()
-        self._repeats.append(submit)
+        if is_sent_again:
+            self._repeats.append(submit)
 
     def _workflow(self, name):
         workflow, client = Workflow(name), self._lab.client
