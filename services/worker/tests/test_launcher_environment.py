@@ -5,6 +5,7 @@ from contextlib import closing
 
 from support.launcher import LauncherHarness
 from support.unix_users import needs_root, open_folder
+from support.waiting import wait_until
 
 
 @needs_root
@@ -22,5 +23,24 @@ def test_another_users_job_owns_its_tmpdir_and_cannot_have_root_delete_through_i
 
         assert launcher.exited == [(1, "exited"), (2, "exited"), (3, "cannot-start")]
         assert (folder / "nobody/report").read_text() == "nobody 0007 77\n"
-        assert not list(folder.glob("tmp-*"))
+        launcher.order("end")
+        wait_until(lambda: not list(folder.glob("tmp-*")), "the folders to be removed")
         assert (folder / "daemon/own").exists()
+
+
+def test_each_job_of_an_allocation_finds_an_empty_private_tmpdir_with_a_new_name(tmp_path):
+    look = "echo $TMPDIR $(stat -c %a $TMPDIR) $(ls -A $TMPDIR) >> report; "
+    endings = ["true", "true", "touch $TMPDIR/left", "chmod 777 $TMPDIR", "rmdir $TMPDIR; ln -s . $TMPDIR", "true"]
+    with closing(LauncherHarness(tmp_path)) as launcher:
+        launcher.serve()
+        for ticket, ending in enumerate(endings, 1):
+            launcher.run(look + ending, ticket, temporary_prefix=f"{tmp_path}/tmp-")
+        launcher.until(lambda: len(launcher.exited) == len(endings))
+
+        found = [line.split() for line in (tmp_path / "report").read_text().splitlines()]
+        assert [rest for _, *rest in found] == [["700"]] * len(endings)
+        names = {name for name, *_ in found}
+        assert len(names) == len(endings)
+        assert names.isdisjoint(map(str, tmp_path.iterdir()))
+        launcher.order("end")
+        wait_until(lambda: not list(tmp_path.glob("tmp-*")), "the spare folder to be removed")

@@ -16,7 +16,11 @@ from refab_worker.launcher.limits import NEVER, Limits
 from refab_worker.launcher.meter import Meter
 from refab_worker.launcher.output import Output, Terminal, terminal_actions
 from refab_worker.launcher.program import CannotStart, FileActions, Program, Variables
-from refab_worker.launcher.temporary_folder import make_temporary_folder, remove_temporary_folder
+from refab_worker.launcher.temporary_folder import (
+    make_temporary_folder,
+    release_temporary_folder,
+    remove_temporary_folder,
+)
 from refab_worker.launcher.user_files import UserFiles
 
 STRAGGLER_SECONDS = 0.25
@@ -57,7 +61,7 @@ class Attempt:
         self._warned_at = -NEVER
         """When the job last got its warning signal."""
         self._script_folder: tuple[str, UnixUser | None] | None = None
-        self._temporary_folder: tuple[str, UnixUser | None] | None = None
+        self._temporary_folder: tuple[str, str, UnixUser | None] | None = None
         self._exec_commands: ExecCommands | None = None
         self._spared: list[int] = []
         """The processes that outlive the job, and so get no signal but SIGKILL and SIGCONT. See `CallAttempt`."""
@@ -112,14 +116,15 @@ class Attempt:
             return {}
         if not (folder := make_temporary_folder(prefix, user)):
             return {b"TMPDIR": os.fsencode(os.path.dirname(prefix))}
-        self._temporary_folder = (folder, user)
+        self._temporary_folder = (folder, prefix, user)
         return dict.fromkeys((b"TMPDIR", JOB_TMPDIR.encode()), os.fsencode(folder))
 
     def remove_folders(self) -> None:
         """Removes what was made for the job, once none of its processes remains."""
-        for folder in (self._temporary_folder, self._script_folder):
-            if folder:
-                remove_temporary_folder(*folder)
+        if self._temporary_folder:
+            release_temporary_folder(*self._temporary_folder)
+        if self._script_folder:
+            remove_temporary_folder(*self._script_folder)
 
     def _redirect(self, streams: dict[str, object], node: str) -> int | None:
         """Opens the files that the user has named for the job's streams. Returns the descriptor of stdin, if any."""

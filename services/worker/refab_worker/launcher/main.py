@@ -29,6 +29,7 @@ from refab_worker.launcher.output import Output, Terminal
 from refab_worker.launcher.program import CannotStart, Program, Variables
 from refab_worker.launcher.python_calls.call_attempt import CallAttempt
 from refab_worker.launcher.python_calls.interpreter import Interpreter
+from refab_worker.launcher.temporary_folder import remove_spare_folders
 
 BACKLOG_BYTES = 1 << 16
 """With more keys than this waiting for a terminal, the worker is told to send no more."""
@@ -345,6 +346,7 @@ class Launcher:
 
     def _end_allocation(self) -> None:
         self._close_interpreter()
+        remove_spare_folders()
         self._sockets.lend_to(None)
         self._cgroups.leave()
         self._write_journal("ended")
