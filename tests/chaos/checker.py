@@ -74,7 +74,8 @@ def none_runs_again(record):
             yield f"job {id} may not be rerun, and has {len(job['attempts'])} attempts"
         for attempt in job["attempts"]:
             node, what = attempt["node"], f"attempt {attempt['number']} of job {id}"
-            if attempt["exit_code"] == 0 and attempt is not job["attempts"][-1]:
+            # An evicted job may exit with 0 because it was told to stop, so it has to run again.
+            if attempt["exit_code"] == 0 and attempt["outcome"] != "evicted" and attempt is not job["attempts"][-1]:
                 yield f"{what} succeeded, and another followed"
             has_cause = node in silent or _was_injected(record, node, "kill-launchers", "power-loss", "disk-full")
             has_cause |= attempt["outcome"] == "evicted" and node in _booked_nodes(record)
