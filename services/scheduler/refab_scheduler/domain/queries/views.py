@@ -369,10 +369,7 @@ def _progress(
         if index is not None:
             check_index(arrays[number], index)
             if number not in whole:
-                is_dropped = index in arrays[number].dropped
-                counts[
-                    "cancelled" if is_dropped else archive.jobs([number], (number, index - 1), None, 1)[0].state
-                ] += 1
+                counts[_final_state(arrays[number], index, archive)] += 1
     return Progress(jobs=dict(counts), settled=not (counts["pending"] or counts["running"]))
 
 
