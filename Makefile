@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
 HDL_PROGRAMS := iverilog verilator g++ yosys nextpnr-ice40 icepack
 HDL_PACKAGES := iverilog verilator g++ yosys nextpnr-ice40 fpga-icestorm fpga-icestorm-chipdb
-ON_NEW_NATS = server=$$($(BIN)/python tests/support/nats_releases.py) && REFAB_NATS_SERVER=$$server $(BIN)/pytest -n 4 --dist loadfile
+ON_NEW_NATS = server=$$($(BIN)/python tests/support/programs/nats_releases.py) && REFAB_NATS_SERVER=$$server $(BIN)/pytest -n 4 --dist loadfile
 BUS_TESTS := $(patsubst %,tests/integration/security/test_%.py,bus_rights restricted_reading credential_upgrade hosts tls) \
 	$(patsubst %,tests/integration/resilience/test_%.py,local_bus pausing_reader responder)
 

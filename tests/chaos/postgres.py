@@ -8,7 +8,7 @@ import subprocess
 import threading
 
 from chaos.processes import ServerProcess
-from support.postgres_binaries import find_postgres
+from support.programs.postgres_binaries import find_postgres
 
 PASSWORD = secrets.token_hex(16)
 SETTINGS = ("shared_buffers=16MB", "dynamic_shared_memory_type=mmap", "max_wal_size=16MB", "min_wal_size=2MB")

@@ -15,9 +15,9 @@ from compatibility import released
 from support.containers import stand_ins
 from support.containers.engine import running_engine
 from support.deployment.compose import REPOSITORY
-from support.nats_releases import nats_server_of, new_nats_server
+from support.programs.nats_releases import nats_server_of, new_nats_server
+from support.programs.tools import find_tool
 from support.servers import may_pull_images
-from support.tools import find_tool
 
 
 def make_stand_ins() -> dict[str, str]:

@@ -10,10 +10,10 @@ import re
 import pytest
 import trustme
 
-from support.browser import chromium
+from support.browsers.chromium import chromium
+from support.browsers.dashboard import sign_in
 from support.bus import issue
 from support.cluster import LocalCluster
-from support.dashboard import sign_in
 from support.hardware.measured_gpu import MeasuredGpu
 
 DEFAULT_CLUSTER = """

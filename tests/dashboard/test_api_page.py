@@ -7,8 +7,8 @@ import subprocess
 
 from playwright.sync_api import expect
 
-from support.dashboard import section, visit
-from support.debian_packages import find_program
+from support.browsers.dashboard import section, visit
+from support.programs.debian_packages import find_program
 
 
 def open_route(page, summary):

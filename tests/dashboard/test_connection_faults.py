@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing
 import pytest
 from playwright.sync_api import expect
 
-from support.dashboard import section, sign_in, until_exists, visit
+from support.browsers.dashboard import section, sign_in, until_exists, visit
 
 OUT_OF_DATE = re.compile(r"This page may be out of date: it was last complete at \d\d:\d\d:\d\d")
 

@@ -6,7 +6,7 @@ import signal
 
 from playwright.sync_api import expect
 
-from support.dashboard import section, until_exists, visit
+from support.browsers.dashboard import section, until_exists, visit
 from support.waiting import wait_until
 
 CLUSTER = """

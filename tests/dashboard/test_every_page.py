@@ -13,8 +13,8 @@ from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
 from refab import ImageConfig, Workflow
-from support.dashboard import button, section, visit
-from support.firefox import firefox
+from support.browsers.dashboard import button, section, visit
+from support.browsers.firefox import firefox
 from support.waiting import wait_until
 
 NODES = [f"accelerator-node-in-rack-{rack}-of-the-eastern-machine-room" for rack in (17, 18)]

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from refab import BadInput, Client, Workflow
 from refab_common.units import GIB, parse_duration, parse_size
-from support.dashboard import button, changed_replies, section, send_dialog, signed_in_as, visit
+from support.browsers.dashboard import button, changed_replies, section, send_dialog, signed_in_as, visit
 from support.waiting import wait_until
 
 CLUSTER = (

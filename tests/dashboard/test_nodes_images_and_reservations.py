@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from refab import ImageConfig
-from support.dashboard import button, changed_replies, section, send_dialog, signed_in_as, until_exists, visit
+from support.browsers.dashboard import button, changed_replies, section, send_dialog, signed_in_as, until_exists, visit
 
 CLUSTER = """
 nodes:

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from refab import Workflow
-from support.dashboard import section, until_exists, visit
+from support.browsers.dashboard import section, until_exists, visit
 from support.waiting import wait_until
 
 

@@ -9,8 +9,8 @@ from playwright.sync_api import expect
 
 from refab import BadInput, Workflow
 from refab_gateway.application import ROUTES
+from support.browsers.dashboard import section, sign_in, until_exists, visit
 from support.cluster import fetch
-from support.dashboard import section, sign_in, until_exists, visit
 
 ANSWER_WITH = """([path, found]) => {
   const real = window.fetch;

@@ -6,7 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from refab import Workflow
-from support.dashboard import section, until_exists, visit
+from support.browsers.dashboard import section, until_exists, visit
 
 ERROR = "no such calibration"
 LONG_NAME = "{}_with_the_default_settings_for_sample_{}_of_the_second_observing_run"

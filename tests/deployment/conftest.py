@@ -1,7 +1,7 @@
 import pytest
 
 from support.deployment.compose import Project, free_ports
-from support.tools import find_tool
+from support.programs.tools import find_tool
 
 
 @pytest.fixture(scope="session")

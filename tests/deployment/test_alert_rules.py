@@ -7,8 +7,8 @@ import pytest
 import yaml
 
 from refab_ops.programs.system_packages import unpack_package
-from support.debian_packages import package_cache
 from support.deployment.compose import REPOSITORY
+from support.programs.debian_packages import package_cache
 
 
 @pytest.mark.parametrize("words", ["check rules alerts.yml", "test rules alerts.test.yml"])

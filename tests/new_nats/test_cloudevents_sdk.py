@@ -11,7 +11,7 @@ import pytest
 
 from refab_ops.local_cluster.ports import free_port
 from support.cluster import LocalCluster
-from support.tools import installed_once
+from support.programs.tools import installed_once
 from support.waiting import wait_until
 
 RECEIVER = Path(__file__).parents[2] / "examples/cloudevents_receiver.py"

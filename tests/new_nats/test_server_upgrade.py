@@ -13,7 +13,7 @@ from refab_ops.local_cluster.identity import bus_settings
 from refab_ops.programs.nats_versions import why_too_old
 from support.bus import is_let_in
 from support.cluster import LocalCluster
-from support.nats_releases import nats_server_of, new_nats_server
+from support.programs.nats_releases import nats_server_of, new_nats_server
 
 NODES = "nodes: [{name: n1, cpus: 1}]"
 WARNING = "is too old for a network"

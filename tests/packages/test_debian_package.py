@@ -14,7 +14,7 @@ from refab_common.system.slurm_programs import PROGRAMS
 from refab_ops.compose.certificates import ensure_certificate
 from support.containers import stand_ins
 from support.containers.engine import docker, running_engine
-from support.debian_packages import install_packages
+from support.programs.debian_packages import install_packages
 from support.waiting import wait_until
 
 REPOSITORY = Path(__file__).parents[2]

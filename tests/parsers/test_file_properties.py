@@ -20,11 +20,11 @@ from refab_jobfiles.traces.detection import read_simulated_cluster, read_workloa
 from refab_jobfiles.traces.workload import Workload
 from refab_replay.files import read_lines, sealed
 from refab_scheduler.adapters.policy_loader import find_policy
-from support import sample_files as samples
 from support.hardware.image_files import build_bit, build_gbs
 from support.hardware.xclbin import build_xclbin
 from support.in_memory.recording import RecordedCluster
-from support.mutations import damaged, mutated, with_other_values
+from support.input_files import sample_files as samples
+from support.input_files.mutations import damaged, mutated, with_other_values
 
 FILE = Path("given")
 YAML = [

@@ -22,7 +22,7 @@ from refab_common.validation import checked, parse_functions
 from refab_jobfiles.condor import expressions
 from refab_jobfiles.condor.quoting import split_arguments, split_environment
 from refab_jobfiles.condor.requirements import selectors_of
-from support.mutations import AWKWARD, mutated
+from support.input_files.mutations import AWKWARD, mutated
 
 
 def array(text):

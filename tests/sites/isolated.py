@@ -7,7 +7,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from refab_ops.programs.nats_binary import find_nats_server
-from support import parallel_programs, sites
+from support.batch_systems import sites
+from support.programs import parallel_programs
 
 # Slurm's address look-ups fail on a host whose only IPv4 address is 127.0.0.1.
 PREPARE = 'hostname localhost && ip link set lo up && ip address add 127.0.0.2/8 dev lo && exec "$@"'

@@ -11,11 +11,11 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from support import sites
+from support.batch_systems import sites
+from support.batch_systems.slurm_commands import SlurmCommands
 from support.cluster import LocalCluster
-from support.parallel_programs import MPIS, fetch_mpi, fetch_pytorch
+from support.programs.parallel_programs import MPIS, fetch_mpi, fetch_pytorch
 from support.shared import shared_path
-from support.slurm_commands import SlurmCommands
 from support.waiting import wait_until
 
 GATEWAY = "10.77.0.1"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import pytest
 
 from refab_common.units import MIB
-from support import sites
+from support.batch_systems import sites
 from support.cluster import LocalCluster
 from support.waiting import wait_until
 

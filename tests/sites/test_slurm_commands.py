@@ -7,9 +7,9 @@ import re
 
 import pytest
 
-from support import sites
+from support.batch_systems import sites
+from support.batch_systems.slurm_commands import SlurmCommands
 from support.cluster import LocalCluster
-from support.slurm_commands import SlurmCommands
 
 NODES = "nodes: [{name: one, cpus: 2, memory: 4G}, {name: two, cpus: 2, memory: 4G}]"
 MAKE_SLURM_ALIKE = """set -e

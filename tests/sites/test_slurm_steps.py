@@ -2,9 +2,9 @@
 
 import pytest
 
-from support import sites
+from support.batch_systems import sites
+from support.batch_systems.slurm_commands import SlurmCommands
 from support.cluster import LocalCluster
-from support.slurm_commands import SlurmCommands
 
 NODES = "nodes: [{name: one, cpus: 2, memory: 4G}, {name: two, cpus: 2, memory: 4G}]"
 PRELUDE = """#!/bin/bash

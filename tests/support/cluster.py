@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from refab import Client
-from support.command import run_in_this_process
+from support.command_line.in_process import run_in_this_process
 from support.selection import require_servers
 from support.waiting import wait_until
 

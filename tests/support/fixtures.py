@@ -7,8 +7,8 @@ import pytest
 from refab_common.contracts.cluster import DeviceConfig
 from refab_common.contracts.policy import Policy
 from refab_simulator.cluster import MemoryCluster
-from support.debian_packages import find_program
 from support.in_memory.memory_site import MemorySite
+from support.programs.debian_packages import find_program
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from refab_common.bus.setup import BusSecrets, Tls, make_secrets
 from refab_common.settings import RuntimeSettings
 from refab_ops.local_cluster.ports import free_port
 from refab_ops.programs.nats_binary import find_nats_server
-from support.postgres_binaries import find_postgres
+from support.programs.postgres_binaries import find_postgres
 from support.selection import require_servers
 from support.waiting import wait_until
 

@@ -11,8 +11,8 @@ from websockets.sync.client import connect
 
 from refab_ops.local_cluster.ports import free_port
 from support.cluster import LocalCluster
-from support.entering import refab_process
-from support.tools import installed_once
+from support.jobs.entering import refab_process
+from support.programs.tools import installed_once
 from support.waiting import wait_until
 
 AUTHORIZATION = {"Authorization": "token a-token"}

@@ -6,7 +6,7 @@ import sys
 import sysconfig
 
 from support.cluster import LocalCluster
-from support.tools import installed_once
+from support.programs.tools import installed_once
 
 NOTEBOOK = """
 import json, sys

@@ -10,9 +10,9 @@ import pytest
 import s3fs
 
 from refab_ops.local_cluster.ports import free_port
-from support.checkpoints import check_checkpoints
 from support.cluster import LocalCluster
-from support.tools import find_tool
+from support.jobs.checkpoints import check_checkpoints
+from support.programs.tools import find_tool
 from support.waiting import wait_until
 
 KEY, SECRET = "refab", "refab-test-secret"

@@ -11,7 +11,7 @@ import sysconfig
 import psutil
 
 from support.cluster import LocalCluster
-from support.tools import installed_once
+from support.programs.tools import installed_once
 from support.waiting import wait_until
 
 CLUSTER = "nodes: [{name: n1, cpus: 1, memory: 2G}, {name: n2, cpus: 1, memory: 2G}]"

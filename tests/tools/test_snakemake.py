@@ -10,7 +10,7 @@ import pytest
 
 from refab_common.units import MIB
 from support.cluster import LocalCluster
-from support.tools import installed_once
+from support.programs.tools import installed_once
 from support.waiting import wait_until
 
 PROFILE = Path(__file__).parents[2] / "examples/snakemake"

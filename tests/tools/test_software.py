@@ -16,8 +16,8 @@ import pytest
 from refab import Client, Executor
 from refab_common.units import MIB
 from support.cluster import LocalCluster
-from support.entering import first_line, running
-from support.tools import find_tool
+from support.jobs.entering import first_line, running
+from support.programs.tools import find_tool
 from support.unix_users import needs_root, open_folder
 from support.waiting import wait_until
 

@@ -8,7 +8,7 @@ import pytest
 from refab_common.bus.streams import open_session
 from refab_common.errors import BadInput, Refused
 from refab_replay.forwarding import forward
-from support.cloud_events import web_receiver
+from support.receivers.cloud_events import web_receiver
 
 EVENTS = [{"id": f"scheduler/a/{n}", "type": "job-held", "time": f"2026-01-01T00:00:0{n}Z"} for n in (1, 2)]
 

@@ -8,7 +8,7 @@ from refab_common.contracts.files import Entry
 from refab_common.errors import BadInput
 from refab_common.system.folders import make_folders, remove_tree, walk_tree
 from refab_common.system.listings import Unpacking, pack, walk
-from support.folders import nest
+from support.jobs.folders import nest
 
 DEEP = "/".join("d" * 1500)
 

@@ -15,7 +15,7 @@ from refab_notifier.channels import Channel, NotificationsFile, read_notificatio
 from refab_notifier.delivery import Sender
 from refab_notifier.store import Store
 from refab_notifier.text import last_lines, title_of
-from support.receivers import Receivers
+from support.receivers.notifications import Receivers
 
 MARKUP = "@channel <!here> <@U1> <script>alert(1)</script> [label](http://example.org)"
 

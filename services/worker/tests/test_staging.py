@@ -6,7 +6,7 @@ from refab_common.contracts import events
 from refab_common.tree import LOCAL_JOBS
 from refab_common.units import GIB
 from refab_worker.staging.attempt_directory import AttemptDirectory
-from support.folders import nest
+from support.jobs.folders import nest
 
 
 @pytest.mark.parametrize(

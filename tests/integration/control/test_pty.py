@@ -22,7 +22,7 @@ from refab_worker.launcher.attempt import Attempt
 from refab_worker.launcher.gauges import ProcGauge
 from refab_worker.launcher.program import Program
 from support.cluster import LocalCluster
-from support.terminal_window import window_with
+from support.command_line.terminal_window import window_with
 from support.waiting import wait_until
 
 RUN = [sys.executable, "-m", "refab_cli", "run", "--pty"]

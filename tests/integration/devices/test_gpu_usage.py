@@ -12,7 +12,7 @@ from refab import Client
 from refab_common.units import GIB
 from support.cluster import LocalCluster
 from support.hardware.nvml import StandInNvml
-from support.receivers import Receivers
+from support.receivers.notifications import Receivers
 from support.waiting import wait_until
 
 GPU, OTHER = "GPU-aaaa", "GPU-bbbb"

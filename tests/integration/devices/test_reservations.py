@@ -9,7 +9,7 @@ from refab import Client
 from refab_common.errors import Forbidden, Refused
 from refab_gateway.events.event_text import describe_event
 from support.cluster import LocalCluster
-from support.tutorial import follow_tutorial
+from support.command_line.tutorial import follow_tutorial
 
 GUIDE = Path(__file__).parents[3] / "docs/guides/reservations.md"
 

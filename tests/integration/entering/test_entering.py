@@ -24,8 +24,8 @@ from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
 from refab_ops.local_cluster.ports import free_port
 from support.cluster import LocalCluster
-from support.entering import SERVER, dial, exchange, first_line, refab_process, running, serving, wait_for_end_of
-from support.terminal_window import window_with
+from support.command_line.terminal_window import window_with
+from support.jobs.entering import SERVER, dial, exchange, first_line, refab_process, running, serving, wait_for_end_of
 from support.unix_users import needs_root, open_folder
 from support.waiting import wait_until
 

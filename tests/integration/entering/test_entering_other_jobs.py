@@ -8,7 +8,7 @@ import pytest
 
 from refab_ops.local_cluster.ports import free_port
 from support.cluster import LocalCluster
-from support.entering import REFAB, SERVER, exchange, first_line, running
+from support.jobs.entering import REFAB, SERVER, exchange, first_line, running
 from support.waiting import wait_until
 
 NODES = "nodes: [{name: n1, cpus: 4, memory: 4G}, {name: n2, cpus: 4, memory: 4G}]"

@@ -16,7 +16,7 @@ import pytest
 
 from refab.home import is_supervised
 from support.cluster import LocalCluster
-from support.command import run_in_this_process
+from support.command_line.in_process import run_in_this_process
 from support.hardware.xclbin import build_xclbin
 from support.waiting import wait_until
 

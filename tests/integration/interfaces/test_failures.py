@@ -7,7 +7,7 @@ import pytest
 
 from refab import BadInput, Client, Forbidden, Workflow
 from support.cluster import LocalCluster, fetch
-from support.command import run_in_this_process
+from support.command_line.in_process import run_in_this_process
 from support.waiting import wait_until
 
 THREE_CAUSES = """

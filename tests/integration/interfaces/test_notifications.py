@@ -18,7 +18,7 @@ from refab_common.units import MIB
 from refab_ops.local_cluster.ports import free_port
 from refab_ops.programs.nats_binary import find_nats_server
 from support.cluster import LocalCluster, fetch
-from support.receivers import Receivers
+from support.receivers.notifications import Receivers
 from support.waiting import wait_until
 
 CLUSTER = """

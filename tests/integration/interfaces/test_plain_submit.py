@@ -9,7 +9,7 @@ import pytest
 
 from refab import transport
 from support.cluster import LocalCluster
-from support.command import run_in_this_process
+from support.command_line.in_process import run_in_this_process
 
 HEAVY_MODULES = {
     *("pydantic", "pydantic_core", "rich", "yaml", "asyncio", "logging", "importlib.metadata"),

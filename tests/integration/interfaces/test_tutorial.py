@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.tutorial import follow_tutorial
+from support.command_line.tutorial import follow_tutorial
 
 pytestmark = pytest.mark.heavy
 

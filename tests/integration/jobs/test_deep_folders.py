@@ -8,8 +8,8 @@ import pytest
 
 from refab import BadInput
 from refab_common.system.folders import remove_tree
-from support import folders
 from support.cluster import LocalCluster
+from support.jobs import folders
 from support.waiting import wait_until
 
 DEEP_FILE = "d/" * 1500 + "file"

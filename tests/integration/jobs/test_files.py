@@ -20,8 +20,8 @@ from refab_common.subjects import REQUESTS
 from refab_common.units import MIB
 from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
-from support.checkpoints import check_checkpoints
 from support.cluster import LocalCluster
+from support.jobs.checkpoints import check_checkpoints
 from support.waiting import wait_until
 
 CLUSTER = "nodes: [{name: n1, cpus: 2, memory: 4G}, {name: n2, cpus: 2, memory: 4G}]"

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from refab import BadInput
+from support.batch_systems.slurm_commands import SlurmCommands
 from support.cluster import LocalCluster
-from support.slurm_commands import SlurmCommands
 from support.waiting import wait_until
 
 CLUSTER = "nodes: [{name: n1, cpus: 4, memory: 4G}]"

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from refab_common.escaped_bytes import restore_bytes
+from support.batch_systems.slurm_commands import SlurmCommands
 from support.cluster import LocalCluster
-from support.slurm_commands import SlurmCommands
 
 NAME = os.fsdecode(b"caf\xe9")
 REFAB = f"{sys.executable} -P -m refab_cli"

@@ -9,8 +9,8 @@ import pytest
 from refab import Client, Executor, RefabError, Refused, Workflow
 from refab_common.errors import Forbidden
 from refab_common.units import KIB, MIB
+from support.batch_systems.slurm_commands import SlurmCommands
 from support.cluster import LocalCluster
-from support.slurm_commands import SlurmCommands
 
 pytestmark = pytest.mark.heavy
 

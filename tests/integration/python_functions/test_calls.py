@@ -21,8 +21,16 @@ import pytest
 import refab
 from refab import BadInput, Client, Executor, Forbidden, JobSpec, Refused
 from refab_common.units import MIB
-from support.executors import failure_of, in_turn, program
-from support.python_functions import NeedsTwoArguments, Refusal, has_ended, refuse, square, started_pids, wait_for_file
+from support.jobs.executors import failure_of, in_turn, program
+from support.jobs.python_functions import (
+    NeedsTwoArguments,
+    Refusal,
+    has_ended,
+    refuse,
+    square,
+    started_pids,
+    wait_for_file,
+)
 from support.waiting import wait_until
 
 

@@ -16,8 +16,8 @@ import pytest
 
 from refab import Executor
 from refab_common.units import MIB
-from support.executors import failure_of, in_turn, program
-from support.python_functions import has_ended, square, started_pids, wait_for_file
+from support.jobs.executors import failure_of, in_turn, program
+from support.jobs.python_functions import has_ended, square, started_pids, wait_for_file
 from support.waiting import wait_until
 
 # The node's Python

@@ -8,7 +8,7 @@ import pytest
 
 from refab import Executor
 from support.cluster import LocalCluster
-from support.python_functions import has_ended, square, started_pids, wait_for_file
+from support.jobs.python_functions import has_ended, square, started_pids, wait_for_file
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.heavy

@@ -11,7 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, FIRST_EXCEPTION, CancelledError,
 import pytest
 
 from refab import Executor
-from support.python_functions import Refusal, arguments, refuse, square, started_pids, wait_for_file
+from support.jobs.python_functions import Refusal, arguments, refuse, square, started_pids, wait_for_file
 from support.waiting import wait_until
 
 MORE_THAN_CAN_START = 7

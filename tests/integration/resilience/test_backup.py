@@ -42,7 +42,7 @@ from refab_ops.local_cluster.store_versions import check_home, migrations_of
 from refab_ops.services import SERVICES
 from support.cluster import LocalCluster
 from support.deployment.restoring import NODE, back_up_and_restore_under_the_worker
-from support.folders import nest
+from support.jobs.folders import nest
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.heavy

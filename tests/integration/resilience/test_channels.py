@@ -15,7 +15,7 @@ from refab_ops.local_cluster.home import HomePaths
 from refab_ops.local_cluster.identity import bus_settings
 from refab_ops.local_cluster.ports import free_port
 from support.cluster import LocalCluster
-from support.entering import REFAB, dial, exchange, first_line, refab_process, serving, wait_for_end_of
+from support.jobs.entering import REFAB, dial, exchange, first_line, refab_process, serving, wait_for_end_of
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.heavy

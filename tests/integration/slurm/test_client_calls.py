@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from refab_common.units import MIB
+from support.batch_systems.slurm_commands import SlurmCommands
 from support.cluster import LocalCluster
-from support.slurm_commands import SlurmCommands
 from support.waiting import wait_until
 
 NODES = "nodes: [{name: n1, cpus: 4, memory: 4G}, {name: n2, cpus: 4, memory: 4G}]"

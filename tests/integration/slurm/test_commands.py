@@ -8,8 +8,8 @@ import pytest
 
 from refab_common.errors import Forbidden
 from refab_slurm.gateway import Gateway
+from support.batch_systems.slurm_commands import SlurmCommands
 from support.cluster import LocalCluster
-from support.slurm_commands import SlurmCommands
 from support.waiting import wait_until
 
 NODES = "nodes: [{name: n1, cpus: 4, memory: 4G}, {name: n2, cpus: 4, memory: 4G}]"

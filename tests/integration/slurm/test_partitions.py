@@ -5,8 +5,8 @@ import pwd
 
 import pytest
 
+from support.batch_systems.slurm_commands import SlurmCommands
 from support.cluster import LocalCluster
-from support.slurm_commands import SlurmCommands
 
 NODES = """
 nodes:

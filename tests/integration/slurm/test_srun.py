@@ -11,8 +11,8 @@ import pytest
 
 from refab_common.units import MIB
 from refab_slurm.steps.channel import connect
+from support.batch_systems.slurm_commands import SlurmCommands
 from support.cluster import LocalCluster
-from support.slurm_commands import SlurmCommands
 from support.waiting import wait_until
 
 NODES = "nodes: [{name: n1, cpus: 4, memory: 4G, gpus: 2}, {name: n2, cpus: 4, memory: 4G, gpus: 2}]"

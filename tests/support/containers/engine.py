@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from support.containers.podman import running_podman
+from support.programs.tools import find_tool, installed_once
 from support.servers import docker_answers
-from support.tools import find_tool, installed_once
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 import docker
 
 from support.containers.namespaces import running_in_namespaces
-from support.debian_packages import install_packages
+from support.programs.debian_packages import install_packages
 from support.waiting import wait_until
 
 # crun, the default runtime, refuses a machine that has both versions of cgroups.

@@ -16,7 +16,7 @@ from pathlib import Path
 from refab_common.system.file_locks import locked
 from refab_ops.programs.system_packages import user_cache
 from support.containers.engine import docker
-from support.debian_packages import install_packages
+from support.programs.debian_packages import install_packages
 
 HERE = Path(__file__).parent
 _PATH = "ENV PATH=/opt/postgres/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"

@@ -13,7 +13,7 @@ from refab_common.system.atomic_files import write_atomically
 from refab_common.system.file_locks import locked
 from refab_common.units import MIB, parse_size
 from refab_ops.programs.system_packages import user_cache
-from support.debian_packages import find_program
+from support.programs.debian_packages import find_program
 
 NO_PERMISSION, GPU_IS_LOST, RESET_REQUIRED, VERSION_MISMATCH = 4, 15, 16, 18
 LIBRARY = "libnvidia-ml.so.1"

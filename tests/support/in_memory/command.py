@@ -12,7 +12,7 @@ from refab_common.contracts.requests.inventory import ChangeNode
 from refab_common.contracts.requests.scheduler import ChangeJob, SetNamespace
 from refab_common.contracts.requests.updates import UpdateJobs
 from refab_common.errors import Refused
-from support.command import run_in_this_process
+from support.command_line.in_process import run_in_this_process
 
 
 class MemoryClient(refab.Client):

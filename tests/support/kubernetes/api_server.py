@@ -13,7 +13,7 @@ from typing import Any
 
 from refab_ops.compose.certificates import ensure_certificate
 from refab_ops.local_cluster.ports import free_port
-from support.tools import find_tool, installed_once
+from support.programs.tools import find_tool, installed_once
 from support.waiting import wait_until
 
 CHART = Path(__file__).parents[3] / "deploy/helm/refab"

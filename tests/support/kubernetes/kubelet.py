@@ -22,8 +22,8 @@ from typing import Any
 
 from refab_ops.local_cluster.ports import free_port
 from support.kubernetes.api_server import Namespace
-from support.nats_releases import new_nats_server
-from support.postgres_binaries import find_postgres
+from support.programs.nats_releases import new_nats_server
+from support.programs.postgres_binaries import find_postgres
 from support.waiting import wait_until
 
 _POSTGRES_ENTRY_POINT = Path(__file__).parents[1] / "containers/postgres-entrypoint.sh"

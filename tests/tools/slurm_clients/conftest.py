@@ -1,7 +1,7 @@
 import pytest
 
+from support.batch_systems.slurm_clients import SlurmClient
 from support.cluster import LocalCluster
-from support.slurm_clients import SlurmClient
 
 NODES = "nodes: [{name: n1, cpus: 4, memory: 8G}, {name: n2, cpus: 4, memory: 8G}]"
 

@@ -1,7 +1,7 @@
 """dask-jobqueue, which starts Dask's workers as Slurm jobs, or a whole Dask cluster as the tasks of one job."""
 
 from refab_common.units import MIB
-from support.slurm_clients import PROGRAMS, TIMEOUT_SECONDS
+from support.batch_systems.slurm_clients import PROGRAMS, TIMEOUT_SECONDS
 from support.waiting import wait_until
 
 TOOL = "dask"

@@ -1,7 +1,7 @@
 """Hydra's submitit launcher, which runs a sweep as an array."""
 
 from refab_common.units import GIB
-from support.slurm_clients import PROGRAMS
+from support.batch_systems.slurm_clients import PROGRAMS
 
 TOOL = "hydra"
 SWEEP = ["python", PROGRAMS / "with_hydra.py", "--multirun", "hydra/launcher=submitit_slurm", "hydra.launcher.mem_gb=1"]

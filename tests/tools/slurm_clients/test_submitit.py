@@ -1,7 +1,7 @@
 """submitit, which runs Python functions as Slurm jobs."""
 
 from refab_common.units import GIB
-from support.slurm_clients import PROGRAMS, TIMEOUT_SECONDS
+from support.batch_systems.slurm_clients import PROGRAMS, TIMEOUT_SECONDS
 from support.waiting import wait_until
 
 TOOL = "submitit"

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from refab_common.units import MIB
-from support.slurm_clients import PROGRAMS, TIMEOUT_SECONDS
+from support.batch_systems.slurm_clients import PROGRAMS, TIMEOUT_SECONDS
 from support.waiting import wait_until
 
 TOOL = "toil"

@@ -8,7 +8,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from refab_common.system.atomic_files import write_atomically
 from refab_ops.programs.system_packages import unpack_package
-from support.debian_packages import library_variables, package_cache
+from support.programs.debian_packages import library_variables, package_cache
 from support.selection import require_servers
 
 NAMES = ("chromium", "chromium-browser", "google-chrome")

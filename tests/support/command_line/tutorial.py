@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-PAGE = Path(__file__).parents[2] / "docs/tutorial.md"
+PAGE = Path(__file__).parents[3] / "docs/tutorial.md"
 BLOCK = re.compile(r"(?:\bas\s`(?P<file>\S+)`:\n\n)?```(?P<language>\w+)\n(?P<text>.*?)```", re.DOTALL)
 END_OF_COMMAND = "== exit status "
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from refab_common.system.file_locks import locked
 from refab_ops.programs.system_packages import unpack_package
-from support.debian_packages import library_variables, package_cache
+from support.programs.debian_packages import library_variables, package_cache
 
 _DEBIAN_INITDB = "usr/lib/postgresql/*/bin/initdb"
 

@@ -9,12 +9,12 @@ import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from support.slurm_commands import SlurmCommands
-from support.tools import installed_once
+from support.batch_systems.slurm_commands import SlurmCommands
+from support.programs.tools import installed_once
 from support.waiting import wait_until
 
-REQUIREMENTS = Path(__file__).parents[1] / "tools/slurm_clients/requirements"
-PROGRAMS = Path(__file__).parents[1] / "tools/slurm_clients/programs"
+REQUIREMENTS = Path(__file__).parents[2] / "tools/slurm_clients/requirements"
+PROGRAMS = Path(__file__).parents[2] / "tools/slurm_clients/programs"
 TIMEOUT_SECONDS = 240
 ENDED = ("succeeded", "failed", "cancelled")
 

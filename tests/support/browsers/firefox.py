@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 from selenium import webdriver
 
-from support.browser import font_variables
-from support.debian_packages import find_program
+from support.browsers.chromium import font_variables
+from support.programs.debian_packages import find_program
+from support.programs.tools import find_tool
 from support.selection import require_servers
-from support.tools import find_tool
 
 _NO_BACKGROUND_CONNECTIONS = {
     "app.normandy.enabled": False,

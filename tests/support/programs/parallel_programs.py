@@ -5,7 +5,7 @@ import sysconfig
 from typing import NamedTuple
 
 from refab_ops.programs.system_packages import unpack_package, user_cache
-from support.tools import installed_once
+from support.programs.tools import installed_once
 
 MPIS = ("mpich-conda", "mpich-debian", "openmpi-conda", "openmpi-debian")
 

@@ -1,0 +1,1 @@
+"""Runs a real Slurm and HTCondor, Slurm's commands, and tools that were written for Slurm."""

@@ -1,0 +1,1 @@
+"""Starts browsers, and takes the steps in them that the dashboard's tests share."""

@@ -1,0 +1,1 @@
+"""Valid and damaged samples of the files that users write."""

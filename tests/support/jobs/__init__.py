@@ -1,0 +1,1 @@
+"""Jobs and Python functions for tests to submit, and helpers that look at their results."""

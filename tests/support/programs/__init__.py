@@ -1,0 +1,1 @@
+"""Finds or fetches other people's programs, such as database servers and MPI libraries."""

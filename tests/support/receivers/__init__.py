@@ -1,0 +1,1 @@
+"""Servers on loopback that keep what Refab sends to them."""
