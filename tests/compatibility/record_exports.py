@@ -16,7 +16,7 @@ from refab import Workflow
 from refab_common.bus.wire import Numbering
 from refab_common.contracts.policy import Policy
 from refab_common.contracts.restoring import RESTORATION, Restoration
-from refab_common.recording import Recorder
+from refab_common.runtime.recording import Recorder
 from refab_common.units import GIB
 from refab_replay.files import sealed
 from refab_simulator.machine import Behaviour

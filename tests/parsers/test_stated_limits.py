@@ -3,10 +3,11 @@
 import re
 from pathlib import Path
 
-from refab_common import graphs, indexes, limits
+from refab_common import indexes, limits
 from refab_common.bus import wire
 from refab_common.contracts import files, jobs
 from refab_common.contracts.jobs.spec import MAX_SPEC_BYTES
+from refab_common.submission import graphs
 from refab_common.text_files import source, yaml_syntax
 from refab_common.units import format_size
 from refab_gateway.filestore.file_ownership import LARGEST_LISTING

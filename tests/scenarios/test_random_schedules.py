@@ -6,7 +6,7 @@ from refab_accelerator.domain.loader import Loader
 from refab_accelerator.domain.planner import Planner
 from refab_common.bus.wire import Span
 from refab_common.contracts.resources import WholeRegion
-from refab_common.reservation_index import ReservationIndex
+from refab_common.placement.reservation_index import ReservationIndex
 from refab_common.tree import NodeInfo
 from refab_inventory.domain.core import InventoryCore
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys

@@ -9,7 +9,7 @@ from pages import markdown_table, rewrite_section
 from refab_cli.groups import SECTIONS
 from refab_cli.job_flags import JobCommand
 from refab_cli.main import app
-from refab_common.job_option_table import options_in
+from refab_common.submission.job_option_table import options_in
 
 JOB_KEYWORDS = {option.keyword for option in options_in("command")}
 

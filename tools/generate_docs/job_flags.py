@@ -4,9 +4,9 @@ import json
 
 from pages import rewrite_file
 
-from refab_common.job_option_table import JobOption, options_in
 from refab_common.job_options import value_types
 from refab_common.job_options.flags import JobFlag
+from refab_common.submission.job_option_table import JobOption, options_in
 
 
 def flag_of(option: JobOption) -> JobFlag:

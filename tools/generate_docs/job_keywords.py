@@ -5,7 +5,7 @@ from inspect import formatannotation
 
 from pages import rewrite_file
 
-from refab_common.job_option_table import options_in
+from refab_common.submission.job_option_table import options_in
 
 HEAD = """\
 # `make docs` generates this file from the options of JobSpec. Do not edit it.

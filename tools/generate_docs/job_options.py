@@ -2,7 +2,7 @@
 
 from pages import markdown_table, rewrite_section
 
-from refab_common.job_option_table import JOB_OPTIONS, JobOption
+from refab_common.submission.job_option_table import JOB_OPTIONS, JobOption
 
 
 def table() -> str:

@@ -22,7 +22,7 @@ from refab_common.contracts.requests.scheduler import Submitted
 from refab_common.contracts.streams import literal
 from refab_common.contracts.workflows import Source, Task
 from refab_common.errors import BadInput
-from refab_common.job_option_table import JOB_OPTIONS
+from refab_common.submission.job_option_table import JOB_OPTIONS
 from refab_common.validation import checked
 
 if TYPE_CHECKING:

@@ -9,8 +9,8 @@ import typer
 
 from refab import Client, JobSpec
 from refab_cli.main import app
-from refab_common.job_option_table import JOB_OPTIONS
 from refab_common.job_options.declaration import INTERFACES, Declaration
+from refab_common.submission.job_option_table import JOB_OPTIONS
 from refab_jobfiles.yaml_job import JobKeys
 from refab_jobfiles.yaml_workflow import NodeKeys
 

@@ -22,7 +22,7 @@ from refab_common.contracts.policy import Policy
 from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.core import Input
 from refab_common.errors import BadInput
-from refab_common.recording import Recorder
+from refab_common.runtime.recording import Recorder
 from refab_common.runtime.steps import CommitBuilder
 from refab_common.storage.store import Commit
 from refab_inventory.domain.core import InventoryCore, WorkerSilent

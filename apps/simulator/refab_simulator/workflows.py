@@ -22,7 +22,7 @@ from refab_common.contracts.workflows import (
     UpdateWorkflow,
 )
 from refab_common.errors import RefabError
-from refab_common.graphs import in_parts
+from refab_common.submission.graphs import in_parts
 from refab_jobfiles.described import Described
 from refab_simulator.bus import Bus
 from refab_simulator.machine import Behaviour

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from inspect import Parameter, signature
 from typing import Any, TypeVar
 
-from refab_common.job_option_table import JobOption, options_in
+from refab_common.submission.job_option_table import JobOption, options_in
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

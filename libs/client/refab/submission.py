@@ -13,8 +13,8 @@ from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.files import looks_like_image_file
 from refab_common.contracts.jobs import JobSpec
 from refab_common.errors import BadInput
-from refab_common.job_option_table import JOB_OPTIONS
 from refab_common.job_options.value_types import Word
+from refab_common.submission.job_option_table import JOB_OPTIONS
 from refab_common.validation import checked
 
 

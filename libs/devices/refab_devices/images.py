@@ -20,8 +20,8 @@ from refab_common.contracts.base import Digest
 from refab_common.contracts.cluster import ImageConfig
 from refab_common.contracts.resources import FunctionCounts, Image, VirtualFunctionNames
 from refab_common.errors import BadInput
-from refab_common.instances import describe
 from refab_common.limits import LARGEST_IMAGE, check_size
+from refab_common.placement.instances import describe
 from refab_common.units import MIB
 from refab_common.validation import describe_errors
 from refab_devices.driver import DeviceError

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.jobs.notify import Notify, is_none
 from refab_common.contracts.workflows import Node, Rules
-from refab_common.graphs import BadGraph, as_group, check_graph
+from refab_common.submission.graphs import BadGraph, as_group, check_graph
 from refab_common.validation import checked, describe_errors
 from refab_jobfiles.context import Problems, SourceLine
 

@@ -9,7 +9,7 @@ from refab_common.contracts.base import Name, Text, UserModel
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.workflows import Task
 from refab_common.errors import BadInput
-from refab_common.job_option_table import JobOption, options_in
+from refab_common.submission.job_option_table import JobOption, options_in
 from refab_common.system.unix_users import expand_home
 from refab_common.text_files.source import error_at
 from refab_common.text_files.yaml_file import YamlFile

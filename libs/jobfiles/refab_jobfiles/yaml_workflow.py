@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, ValidationError, create_model
 from refab_common.contracts.base import Text, UserModel
 from refab_common.contracts.jobs.notify import Notify
 from refab_common.contracts.workflows import Limit, Node, NodeFile, Rules, Task
-from refab_common.job_option_table import options_in
+from refab_common.submission.job_option_table import options_in
 from refab_common.system.unix_users import expand_home
 from refab_common.text_files.yaml_file import YamlFile
 from refab_common.validation import describe_errors

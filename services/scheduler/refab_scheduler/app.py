@@ -24,10 +24,10 @@ from refab_common.contracts.transfers import GetAssignedJob, ListListingsInUse
 from refab_common.contracts.watching import Activity, GetActivity, SearchJobs
 from refab_common.core import handles
 from refab_common.errors import RefabError, Refused
-from refab_common.job_size import fitted
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service, SessionTask, handles_unlocked
 from refab_common.settings import RuntimeSettings, from_environment
+from refab_common.submission.job_size import fitted
 from refab_scheduler.adapters import archive, waiting
 from refab_scheduler.adapters.accounting.keeper import AccountKeeper
 from refab_scheduler.adapters.activity import ThroughputMeter, activity

@@ -10,7 +10,7 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.requests.scheduler import FindRescuable, JobPage, ListAttempts, ListJobs
 from refab_common.errors import BadInput
 from refab_common.indexes import Indexes
-from refab_common.job_size import SPEC_LEFT_OUT, json_bytes
+from refab_common.submission.job_size import SPEC_LEFT_OUT, json_bytes
 from refab_scheduler.adapters.memory_archive import MemoryArchive
 from refab_scheduler.domain.queries.views import ArchiveViews
 from refab_simulator.machine import Behaviour

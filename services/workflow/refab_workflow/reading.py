@@ -7,7 +7,7 @@ from pathlib import Path
 from refab_common.contracts.workflows import AddNodes, Node
 from refab_common.errors import BadInput
 from refab_common.escaped_bytes import restore_bytes
-from refab_common.graphs import in_parts
+from refab_common.submission.graphs import in_parts
 from refab_common.system.unix_users import NoUnixUser, acting_as, acting_as_stranger, choose_user, own_name
 from refab_jobfiles.context import ReadContext
 from refab_jobfiles.described import Described

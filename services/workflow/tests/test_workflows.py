@@ -8,7 +8,7 @@ from refab import BadInput, Refused, Workflow
 from refab_common.bus.wire import MAX_EVENT_BYTES
 from refab_common.contracts.events import JobSubmitted
 from refab_common.contracts.workflows import AddNodes, GetGraph, ListMembers, NodeJobChanged, Source, StartWorkflow
-from refab_common.graphs import in_parts
+from refab_common.submission.graphs import in_parts
 from refab_simulator.cluster import MemoryCluster
 from refab_simulator.machine import Behaviour
 from support.in_memory.workflows import WorkflowHarness

@@ -5,7 +5,7 @@ import json
 from refab_common.bus.wire import Numbering, read_event
 from refab_common.contracts.base import Event, WorkerEvent
 from refab_common.core import Input
-from refab_common.recording import Recorder
+from refab_common.runtime.recording import Recorder
 from refab_replay.files import sealed
 from refab_simulator.cluster import MemoryCluster
 

@@ -12,9 +12,9 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.requests.updates import Updated
 from refab_common.errors import BadInput, Refused
-from refab_common.job_option_table import JOB_OPTIONS
 from refab_common.job_options.updatable import UPDATABLE_FIELDS, why_not_updatable
 from refab_common.job_options.value_types import JobOrId, is_auto
+from refab_common.submission.job_option_table import JOB_OPTIONS
 from refab_common.validation import checked
 
 

@@ -21,7 +21,7 @@ from refab_common.contracts.jobs.python_call import CallFile, PythonCall
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.errors import BadInput, RefabError
 from refab_common.indexes import MAX_INDEX
-from refab_common.job_option_table import options_in
+from refab_common.submission.job_option_table import options_in
 
 SUBMISSION_OPTIONS = ("image", "namespace", "env", "export")
 """The keywords of `Client.submit` that are not part of a job's spec."""

@@ -15,8 +15,8 @@ from refab_common.contracts.requests.accelerator import Files
 from refab_common.contracts.requests.scheduler import Submitted
 from refab_common.contracts.usage import Profile
 from refab_common.errors import BadInput, NotFound
-from refab_common.job_option_table import options_in
 from refab_common.job_options.value_types import Word, is_auto
+from refab_common.submission.job_option_table import options_in
 from refab_common.system.listings import PathPlaceholders, StoredContent, explaining, find_inputs, pack
 from refab_common.units import format_size, plural
 

@@ -25,7 +25,7 @@ from refab_common.contracts.jobs.worker_features import WORKER_FEATURES
 from refab_common.contracts.matching import CORDONED, DRAINING, Taint, Toleration, tolerated_for
 from refab_common.contracts.reservations import AdvanceReservation
 from refab_common.contracts.resources import Allocation, Gpu, Node
-from refab_common.instances import shortfall
+from refab_common.placement.instances import shortfall
 from refab_common.tree import LOCAL_JOBS, WHOLE, NodeInfo, RegionKey, gpu_capacity, gpu_demand, millis, regions_of
 from refab_common.units import format_duration, format_size, format_time, plural, size_argument
 

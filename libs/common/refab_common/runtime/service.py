@@ -35,12 +35,12 @@ from refab_common.contracts.requests.runtime import BadEvent, BadEvents, ListSet
 from refab_common.contracts.watching import GetMetrics, Metrics
 from refab_common.core import Core, Input, Snapshot, StepRaised, Tick, handlers_of, handles
 from refab_common.errors import DatabaseAway, LeadershipLost, RefabError, StoreLost, Unreachable
-from refab_common.recording import Recorder
 from refab_common.runtime.clock import Clock
 from refab_common.runtime.database_health import database_vitals
 from refab_common.runtime.health import keep_health_file_fresh, running_version, vitals_of
 from refab_common.runtime.leadership import confirm_lease, keep_lease, wait_for_lease
 from refab_common.runtime.metrics import MetricCounters
+from refab_common.runtime.recording import Recorder
 from refab_common.runtime.steps import CommitBuilder
 from refab_common.runtime.store_check import StoreCheck
 from refab_common.runtime.waiters import EVERY_COMMIT, Waiters

@@ -9,7 +9,7 @@ from refab_common.contracts.base import Command, Event, Model
 from refab_common.contracts.requests.runtime import BadEvent
 from refab_common.core import Changes, Input, Snapshot, Step, StepRaised, Tick, apply_changes, stored_row
 from refab_common.errors import RefabError
-from refab_common.recording import RecordedInput, Recorder
+from refab_common.runtime.recording import RecordedInput, Recorder
 from refab_common.storage.outbox import Packet
 from refab_common.storage.store import Commit
 

@@ -13,7 +13,7 @@ from refab_common.contracts import reservations as contracts
 from refab_common.contracts.reservations import AdvanceReservation
 from refab_common.contracts.resources import Image
 from refab_common.core import Core, Records, handles
-from refab_common.reservation_index import ReservationIndex
+from refab_common.placement.reservation_index import ReservationIndex
 
 UNMEASURED_LOAD_SECONDS = 10.0
 """How long a load is assumed to take on a type of device that has never been loaded."""

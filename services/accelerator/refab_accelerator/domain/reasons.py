@@ -15,7 +15,7 @@ from refab_accelerator.domain.supply import Supply, admits, images_offering, job
 from refab_common.contracts.base import Reason, rfc3339
 from refab_common.contracts.jobs import Shape
 from refab_common.contracts.resources import Image
-from refab_common.instances import describe, shortfall
+from refab_common.placement.instances import describe, shortfall
 from refab_common.units import format_duration, plural
 
 

@@ -16,7 +16,7 @@ from refab_common.contracts.jobs import Shape
 from refab_common.contracts.matching import Selector, tolerated_for
 from refab_common.contracts.resources import Image, Node
 from refab_common.core import Records
-from refab_common.reservation_index import ReservationIndex
+from refab_common.placement.reservation_index import ReservationIndex
 from refab_common.tree import WHOLE, capacity, millis
 from refab_common.units import format_size, plural
 

@@ -30,7 +30,7 @@ from refab_common.contracts.workflows import (
     extreme_priorities,
 )
 from refab_common.errors import BadInput
-from refab_common.graphs import in_parts
+from refab_common.submission.graphs import in_parts
 from refab_common.validation import checked
 from refab_gateway.admission.reviews import NewJob, review_changes, review_new_jobs, review_node_priorities
 from refab_gateway.auth.callers import Caller

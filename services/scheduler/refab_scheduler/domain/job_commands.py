@@ -10,8 +10,8 @@ from refab_common.contracts.requests import scheduler as requests
 from refab_common.core import Core, handles
 from refab_common.errors import RefabError, Refused
 from refab_common.indexes import Indexes
-from refab_common.job_size import json_bytes
 from refab_common.limits import check_size
+from refab_common.submission.job_size import json_bytes
 from refab_scheduler.domain.attempts.actions import JobActions
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.conditions.dependencies import Dependencies

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from refab_common.contracts.workflows import AddNodes, Link, Rules
 from refab_common.core import Core, Records
 from refab_common.errors import BadInput
-from refab_common.graphs import DEEPEST, check_graph
 from refab_common.limits import MOST_EDGES, MOST_NODES, check_count
+from refab_common.submission.graphs import DEEPEST, check_graph
 from refab_workflow.domain.graph import UNSTARTED, Vertex, WorkflowGraph, merged
 from refab_workflow.domain.records import Part, Plan, Progress
 from refab_workflow.domain.rescue_matching import kept_numbers

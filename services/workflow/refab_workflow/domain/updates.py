@@ -15,7 +15,7 @@ from refab_common.contracts.requests.updates import UnsubmittedJob, WorkflowJobs
 from refab_common.contracts.workflows import Link, Work
 from refab_common.errors import BadInput, NotFound, Refused
 from refab_common.job_options.updatable import UPDATABLE_FIELDS
-from refab_common.job_size import json_bytes
+from refab_common.submission.job_size import json_bytes
 from refab_workflow.domain.graph import Vertex, WorkflowGraph
 
 MOST_EXAMPLES = 200

@@ -27,7 +27,7 @@ from refab_common.contracts.workflows import (
     WorkflowView,
 )
 from refab_common.errors import NotFound
-from refab_common.job_size import LARGEST_JOB_BYTES, fitted, json_bytes
+from refab_common.submission.job_size import LARGEST_JOB_BYTES, fitted, json_bytes
 from refab_common.units import format_duration, plural
 from refab_workflow.domain.graph import ENDED, JOB_STAGES, MOST_QUEUED, Throttle, Vertex, WorkflowGraph
 from refab_workflow.domain.runner import NODE_FAILED

@@ -10,7 +10,7 @@ from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import JobSpec, Shape
 from refab_common.contracts.usage import SuspensionCause, round_up
 from refab_common.core import Core
-from refab_common.job_size import shortened
+from refab_common.submission.job_size import shortened
 from refab_common.units import format_duration, format_size, plural
 from refab_scheduler.domain.accounting.attempts import AttemptAccounts
 from refab_scheduler.domain.allocations.table import AllocationTable, address

@@ -10,7 +10,7 @@ from refab_common.contracts.resources import Node
 from refab_common.contracts.restoring import Restoration
 from refab_common.core import Core, Records
 from refab_common.indexes import Indexes
-from refab_common.job_size import shortened
+from refab_common.submission.job_size import shortened
 from refab_scheduler.domain.accounting.attempts import AttemptAccounts
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.attempts.exit_rules import rule_for

@@ -9,7 +9,7 @@ from refab_common.contracts.reservations import AdvanceReservation
 from refab_common.contracts.resources import Allocation, Node
 from refab_common.core import Core, Records
 from refab_common.errors import NotFound
-from refab_common.reservation_index import ReservationIndex
+from refab_common.placement.reservation_index import ReservationIndex
 from refab_common.tree import NodeInfo, millis
 from refab_common.units import format_time
 from refab_scheduler.domain.model.accounting import Booking

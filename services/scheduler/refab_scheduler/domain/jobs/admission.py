@@ -6,10 +6,10 @@ from refab.plugins import Submission as PluginSubmission
 from refab_common.contracts.jobs.changes import SpecChanges, check_changed_spec
 from refab_common.contracts.jobs.spec import MAX_SPEC_BYTES
 from refab_common.errors import BadInput, Refused
-from refab_common.job_option_table import JOB_OPTIONS
 from refab_common.job_options.updatable import SHARED_FIELDS
-from refab_common.job_size import json_bytes
 from refab_common.limits import check_size
+from refab_common.submission.job_option_table import JOB_OPTIONS
+from refab_common.submission.job_size import json_bytes
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.specs import SameJobs
 from refab_scheduler.domain.model.jobs import Submission

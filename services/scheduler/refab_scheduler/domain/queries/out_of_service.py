@@ -8,7 +8,7 @@ from refab_common.contracts.jobs import Shape
 from refab_common.contracts.matching import CORDONED, DRAINING, tolerated_for
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.resources import Image, Node, Region
-from refab_common.instances import jobs_held
+from refab_common.placement.instances import jobs_held
 from refab_common.tree import NodeInfo, map_regions, regions_of
 
 

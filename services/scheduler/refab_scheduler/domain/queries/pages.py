@@ -6,7 +6,7 @@ from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.jobs import Attempt, Job, parse_job_id
 from refab_common.contracts.requests.scheduler import AttemptPage, CompactJobPage, JobPage
 from refab_common.indexes import MAX_INDEX
-from refab_common.job_size import fitted, json_bytes, with_short_reason
+from refab_common.submission.job_size import fitted, json_bytes, with_short_reason
 
 LEAST_ROOM_BYTES = 64 * 1024
 """The room for other jobs after a very large first one. Together they still fit in a message."""

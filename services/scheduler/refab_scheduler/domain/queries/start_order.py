@@ -10,7 +10,7 @@ from refab_common.bus.wire import PACKED_BYTES
 from refab_common.contracts.jobs import parse_job_id
 from refab_common.contracts.requests.queue import ListQueue, QueueEntry, QueuePage
 from refab_common.indexes import Indexes
-from refab_common.job_size import json_bytes, shortened
+from refab_common.submission.job_size import json_bytes, shortened
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.jobs import JobRecord, Submission

@@ -8,7 +8,7 @@ from refab_common.contracts.matching import CORDONED, DRAINING, Selector
 from refab_common.contracts.reservations import AdvanceReservation, BookedDevice, ReservationSpec
 from refab_common.contracts.resources import Device, Image, Node
 from refab_common.errors import NotFound, Refused
-from refab_common.reservation_index import ReservationIndex
+from refab_common.placement.reservation_index import ReservationIndex
 from refab_common.tree import is_model, millis
 from refab_common.units import format_size, format_time, plural
 from refab_scheduler.domain.cluster.node_cache import NodeCache
