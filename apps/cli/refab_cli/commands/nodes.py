@@ -1,7 +1,7 @@
 """The `refab nodes` commands, which list nodes, enrol them, and take them out of service."""
 
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -19,7 +19,7 @@ from refab_common.units import format_duration, format_size, parse_duration
 if TYPE_CHECKING:
     from refab_common.contracts.api.hosts import WorkerCredential
     from refab_common.contracts.matching import Taint
-    from refab_common.contracts.requests.inventory import NodeView
+    from refab_common.contracts.requests.inventory import NodeView, Use
 
 Node = Annotated[str, argument("NODE")]
 Nodes = Annotated[list[str], argument("NODE")]
@@ -192,12 +192,16 @@ def _print_nodes(nodes: "Sequence[NodeView]") -> None:
 
 
 def _row(node: "NodeView") -> dict[str, object]:
+    def share(use: "Use", format: Callable[[float], str] = "{:g}".format) -> str:
+        # An unreachable node keeps its allocations until it returns, although their jobs may long have run elsewhere.
+        return f"{'?' if node.state == 'unreachable' else format(use.used)}/{format(use.total)}"
+
     return {
         "NODE": node.name,
         "STATE": node.state,
-        "CPUS": f"{node.cpus.used:g}/{node.cpus.total:g}",
-        "MEMORY": f"{format_size(int(node.memory_bytes.used))}/{format_size(int(node.memory_bytes.total))}",
-        "GPUS": node.gpus.total and f"{node.gpus.used:g}/{node.gpus.total:g}",
+        "CPUS": share(node.cpus),
+        "MEMORY": share(node.memory_bytes, lambda size: format_size(int(size))),
+        "GPUS": node.gpus.total and share(node.gpus),
         "GPU MODELS": ", ".join(node.gpu_models),
         "USED OUTSIDE": ", ".join(f"{share:.0%} of {name}" for name, share in node.gpus_used_outside.items()),
         "DEVICES": node.devices,
