@@ -51,7 +51,7 @@ class FilterCommands:
     def _check_limits(self, selection: Selection) -> None:
         """Otherwise a job that requeues itself would keep its options for ever after a limit is lowered."""
         for submission, indexes in selection.jobs:
-            active = (job for job in self._store.records_among(submission, indexes) if job.is_active)
+            active = self._store.active_among(submission, indexes)
             remedy = f"stop it with `refab hold --stop {submission.id}`, and release it after an update with"
             self._limits.check_options(submission.namespace, (submission.spec_of(job.index) for job in active), remedy)
 
@@ -75,4 +75,5 @@ class FilterCommands:
                     user=request.user,
                 )
             )
-        return len(running)
+        # Users see the members of a job on several nodes as one job.
+        return len({job.submission if self._store.submission_of(job).spec.spans_nodes else job.id for job in running})

@@ -167,3 +167,8 @@ def test_the_variables_of_an_arrays_job_follow_its_update(cluster):
     cluster.update(f"{array}.2", cpus=3)
     cluster.change("release", array)
     assert sorted(one["SLURM_CPUS_PER_TASK"] for one in variables(cluster)) == ["1", "3"]
+
+
+def test_a_signal_to_it_counts_one_job(cluster):
+    command = ChangeMatchingJobs(action="signal", signal="USR1", filter=JobFilter(job=submit(cluster, 3)), user="user")
+    assert cluster.ask(command).jobs == 1

@@ -293,3 +293,36 @@ def test_a_named_card_that_recovers_before_the_start_is_booked_again(lab):
     assert held(lab, "class") == ["n1/fpga1"]
     lab.change_regions("resume", "n1/fpga0")
     assert held(lab, "class") == ["n1/fpga0"]
+
+
+@pytest.mark.parametrize("hold", [False, True])
+def test_one_is_released_after_an_update_has_moved_its_last_job_out(lab, hold):
+    lab.add_reservation("class", 0, 4 * HOUR, nodes=["n1"], release_after=600)
+    job = lab.submit(reservation="class", begin=3 * HOUR, hold=hold)
+    lab.advance(1000)
+    lab.update(job, reservation=None)
+    lab.advance(HOUR)
+    assert (lab.reservations()["class"].state, lab.reservations()["class"].ended_at) == ("released", 1600)
+    lab.change("cancel", job)
+    assert lab.job(job).reason.code == "cancelled"
+
+
+def test_one_is_kept_for_a_job_that_an_update_has_moved_out_and_in_again(lab):
+    lab.add_reservation("class", 0, 4 * HOUR, nodes=["n1"], release_after=600)
+    job = lab.submit(reservation="class", hold=True)
+    lab.update(job, reservation=None)
+    lab.advance(100)
+    lab.update(job, reservation="class")
+    lab.advance(HOUR)
+    assert lab.reservations()["class"].state == "active"
+
+
+def test_its_end_is_given_as_the_reason_only_for_the_jobs_of_an_array_that_it_has_cancelled(lab):
+    lab.add_reservation("class", 0, HOUR, nodes=["n1"])
+    array = lab.submit(array="1-3", hold=True)
+    lab.update(f"{array}.2", reservation="class")
+    lab.change("cancel", f"{array}.1")
+    lab.advance(2 * HOUR)
+    lab.change("cancel", f"{array}.3")
+    expected = ["cancelled", "reservation-ended", "cancelled"]
+    assert [lab.job(f"{array}.{index}").reason.code for index in (1, 2, 3)] == expected

@@ -28,11 +28,9 @@ class JobActions:
 
     def apply(self, action: Action, submission: Submission, indexes: Indexes, user: str, stop: bool = False) -> int:
         """Returns how many of the jobs the action applied to. `stop` makes a hold apply to running jobs too."""
-        active = [job for job in self._store.records_among(submission, indexes) if job.is_active]
         if action == "cancel":
-            self._request("cancel", submission, active, user)
-            self._allocations.recall([job for job in active if job.allocation_id], stop=True)
-            return len(active) + self._store.cancel(submission, indexes)
+            return self.cancel(submission, indexes, user)
+        active = self._store.active_among(submission, indexes)
         if action == "requeue":
             stopped = _stoppable(submission, active)
             self._outcomes.stop_for_user(stopped, Reason(code=REQUEUED, message=f"requeued by {user}"))
@@ -48,6 +46,14 @@ class JobActions:
             job.requested_action = None
             self._store.save_job(job)
         return len(about_to_be_held) + self._outcomes.resume(active) + self._store.release(submission, indexes)
+
+    def cancel(self, submission: Submission, indexes: Indexes, user: str, reason: Reason | None = None) -> int:
+        """Returns how many jobs it cancels. Without a `reason`, they are shown as cancelled by the user."""
+        active = self._store.active_among(submission, indexes)
+        submission.set_broken(reason)
+        self._request("cancel", submission, active, user)
+        self._allocations.recall([job for job in active if job.allocation_id], stop=True)
+        return len(active) + self._store.cancel(submission, indexes)
 
     def _hold(self, submission: Submission, indexes: Indexes, active: list[JobRecord], user: str) -> int:
         unstarted = [job for job in active if job.state == "assigned" and job.requested_action != "cancel"]

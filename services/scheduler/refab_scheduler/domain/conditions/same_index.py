@@ -36,12 +36,8 @@ class SameIndexDependencies:
         """The jobs that a request lists, with those that have failed since and without those that were rescued."""
         indexes = Indexes.parse(listed[id]) if listed.get(id) else Indexes()
         if parent := self._store.submissions.get(id):
-            return (indexes | self._recent_failures.of(id)) - self._unfinished(parent)
+            return (indexes | self._recent_failures.of(id)) - self._store.unfinished_indexes(parent)
         return indexes
-
-    def _unfinished(self, array: Submission) -> Indexes:
-        recorded = Indexes.of((index, index) for index in self._store.records_of[array.id])
-        return array.waiting | array.held | array.deferred | recorded
 
     def add_waiter(self, waiter: Submission, unsuccessful: Mapping[str, str]) -> None:
         """After a rescue this starts over, since the parents may have been rescued too."""
@@ -50,7 +46,7 @@ class SameIndexDependencies:
         waiter.awaited_indexes = {id: AwaitedIndexes() for id in ids}
         for id, awaited in waiter.awaited_indexes.items():
             if parent := self._store.submissions.get(id):
-                awaited.unfinished = self._unfinished(parent) & waiter.indexes
+                awaited.unfinished = self._store.unfinished_indexes(parent) & waiter.indexes
         self._store.save(waiter)
         for id, awaited in waiter.awaited_indexes.items():
             if failed := self._unsuccessful(id, unsuccessful) & waiter.indexes:

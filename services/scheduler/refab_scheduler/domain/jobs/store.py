@@ -15,7 +15,7 @@ from refab_scheduler.domain.jobs.archive import REVIVED
 from refab_scheduler.domain.jobs.attempt_history import ATTEMPTS_IN_RECORD, archive_attempts
 from refab_scheduler.domain.jobs.specs import JobSpecs, SameJobs
 from refab_scheduler.domain.model.job_states import RANGE_STATES, TRANSITIONS, FinalState, IllegalTransition, JobState
-from refab_scheduler.domain.model.jobs import Counters, JobRecord, Submission
+from refab_scheduler.domain.model.jobs import Counters, JobRecord, Submission, indexes_of
 from refab_scheduler.domain.model.queues import Queue
 from refab_scheduler.domain.queues.table import QueueTable
 
@@ -120,6 +120,9 @@ class JobStore:
         """The records that exist of these jobs, oldest first."""
         return [job for job in self.records_of[submission.id].values() if job.index in indexes]
 
+    def active_among(self, submission: Submission, indexes: Indexes) -> list[JobRecord]:
+        return [job for job in self.records_among(submission, indexes) if job.is_active]
+
     def _records_in(self, submission: Submission, indexes: Indexes) -> list[JobRecord]:
         """The same records by index. This is quick even if there are very many indexes, or very many records."""
         records = self.records_of[submission.id]
@@ -135,6 +138,10 @@ class JobStore:
         if index not in records:
             records[index] = JobRecord(submission.job_id(index), submission.id, index, state=state)
         return records[index]
+
+    def unfinished_indexes(self, submission: Submission) -> Indexes:
+        recorded = indexes_of(self.records_of[submission.id].values())
+        return submission.waiting | submission.held | submission.deferred | recorded
 
     def is_settled(self, number: int, index: int | None) -> bool:
         """Whether the job, or every job of the submission, has ended or is held."""

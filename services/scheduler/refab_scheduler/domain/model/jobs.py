@@ -5,7 +5,7 @@ The names of the fields are their keys in the database. A field that was renamed
 `Sensitive` marks a field that a redacted export replaces or leaves out.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from pathlib import PurePosixPath
@@ -104,7 +104,7 @@ class Submission:
     awaited: list[str] = field(default_factory=list)
     """The conditions in `spec.after` that are not met yet."""
     broken: Reason | None = None
-    """Set when one of those conditions can no longer be met."""
+    """Why the scheduler cancels its jobs: one of those conditions can no longer be met, or a reservation is over."""
     workflow: str | None = None
     changed_by: Annotated[str, Sensitive.USER] = ""
     """The user who last held or cancelled some of its jobs."""
@@ -228,6 +228,15 @@ class Submission:
 
     def drop_reason(self, index: int) -> Reason:
         return next((reason for reason, indexes in self.drop_reasons or () if index in indexes), self.cancel_reason)
+
+    def set_broken(self, reason: Reason | None) -> None:
+        """Changes the reason for the jobs that are cancelled from now on. Those in `dropped` keep theirs."""
+        if reason == self.broken:
+            return
+        with_own_reasons = Indexes.of(part for _, indexes in self.drop_reasons or () for part in indexes.ranges)
+        if earlier := self.dropped - with_own_reasons:
+            self.drop_reasons = [*(self.drop_reasons or ()), (self.cancel_reason, earlier)]
+        self.broken = reason
 
     @property
     def waits_since(self) -> float:
@@ -363,3 +372,7 @@ class JobRecord:
     def assignment(self) -> Run:
         """How its current attempt is named in messages to its worker."""
         return Run(ticket=self.ticket, job=self.id, attempt=self.attempt_count + 1)
+
+
+def indexes_of(jobs: Iterable[JobRecord]) -> Indexes:
+    return Indexes.of((job.index, job.index) for job in jobs)

@@ -17,6 +17,7 @@ from refab_scheduler.domain.cluster.advance_reservations import AdvanceReservati
 from refab_scheduler.domain.cluster.image_catalogue import ImageCatalogue
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.jobs.store import JobStore
+from refab_scheduler.domain.model.jobs import Submission
 from refab_scheduler.domain.model.pending import PendingWork
 from refab_scheduler.domain.queues.table import QueueTable
 from refab_scheduler.domain.reservations.evictions import ReservationEvictions
@@ -67,10 +68,8 @@ class ReservationLifecycle:
         if not self._reservations.index.by_name:
             self.next_deadline = None
             return
-        for queue in self._pending.queues.values():
-            record = self._reservations.records.get(queue.shape.reservation or "")
-            if record and bool(queue.unfinished) != (record.idle_since is None):
-                self._needs_review = True
+        if self._use_may_have_changed():
+            self._needs_review = True
         now = self._core.now
         if not (self._needs_review or (self.next_deadline is not None and self.next_deadline <= now)):
             return
@@ -84,6 +83,36 @@ class ReservationLifecycle:
         deadlines += [at for one in self._reservations.index.by_name.values() for at in self._deadlines(one)]
         self.next_deadline = min((at for at in deadlines if at > now), default=None)
         self._needs_review = False
+
+    def _use_may_have_changed(self) -> bool:
+        """Whether this step may have given a reservation its first unfinished job, or taken its last."""
+        for queue in self._pending.queues.values():
+            record = self._reservations.records.get(queue.shape.reservation or "")
+            if record and bool(queue.unfinished) != (record.idle_since is None):
+                return True
+        # A queue counts a submission until that ends, even if an update has moved all of its jobs to other shapes.
+        changed = (self._store.submissions.get(key) for kind, key in self._core.out.records if kind == "submissions")
+        for submission in (one for one in changed if one and one.resized):
+            for name in {self._queues.by_id[shape].shape.reservation for shape in submission.shapes}:
+                record = self._reservations.records.get(name or "")
+                if record and bool(self._jobs_in(submission, record.reservation)) != (record.idle_since is None):
+                    return True
+        return False
+
+    def _is_used(self, reservation: AdvanceReservation) -> bool:
+        """It looks at the queues first, because there can be far more submissions."""
+        queues = [queue for queue in self._queues.by_id.values() if queue.shape.reservation == reservation.name]
+        if any(queue.waiting or any(one.jobs for one in queue.allocations.values()) for queue in queues):
+            return True
+        return bool(queues) and any(self._jobs_in(one, reservation) for one in self._store.submissions.values())
+
+    def _jobs_in(self, submission: Submission, reservation: AdvanceReservation) -> Indexes:
+        """The unfinished jobs that name the reservation. An update may have given it to only some of an array's."""
+        indexes = Indexes()
+        for shape in submission.shapes:
+            if self._queues.by_id[shape].shape.reservation == reservation.name:
+                indexes |= submission.with_shape(self._store.unfinished_indexes(submission), shape)
+        return indexes
 
     def _evict_jobs(self, reservation: AdvanceReservation) -> list[float]:
         """Returns the times of later evictions."""
@@ -117,7 +146,7 @@ class ReservationLifecycle:
     def _release_if_unused(self, reservation: AdvanceReservation) -> None:
         name = reservation.name
         record = self._reservations.records[name]
-        is_used = any(queue.unfinished for queue in self._queues.by_id.values() if queue.shape.reservation == name)
+        is_used = self._is_used(reservation)
         if is_used != (record.idle_since is None):
             self._reservations.records.put(name, record).idle_since = None if is_used else self._core.now
         if record.idle_since is not None and record.idle_since + reservation.release_after <= self._core.now:
@@ -136,14 +165,10 @@ class ReservationLifecycle:
         self._bookings.update(ended, ended_at)
         self._reservations.save(ended)
         self._core.emit(contracts.ReservationEnded(reservation=ended))
+        reason = Reason(code="reservation-ended", message=describe_end(ended))
         for submission in list(self._store.submissions.values()):
-            indexes = Indexes()
-            for shape in submission.shapes:  # An update may have given the reservation to only some jobs of an array.
-                if self._queues.by_id[shape].shape.reservation == ended.name:
-                    indexes |= submission.with_shape(submission.indexes, shape)
-            if indexes:
-                submission.broken = Reason(code="reservation-ended", message=describe_end(ended))
-                self._actions.apply("cancel", submission, indexes, submission.changed_by)
+            if indexes := self._jobs_in(submission, ended):
+                self._actions.cancel(submission, indexes, submission.changed_by, reason)
         self._reconsider_jobs(ended)
         return ended
 

@@ -33,7 +33,7 @@ class Targets:
 def find_targets(store: JobStore, allocations: AllocationTable, submission: Submission, named: Indexes) -> Targets:
     indexes = submission.indexes if submission.spec.gang else named
     targets = Targets(submission, (submission.waiting | submission.deferred | submission.held) & indexes)
-    active = [job for job in store.records_among(submission, indexes) if job.is_active]
+    active = store.active_among(submission, indexes)
     is_being_stopped = all(job.eviction for job in active if job.allocation_id)
     for job in active:
         if job.requested_action == "cancel":
