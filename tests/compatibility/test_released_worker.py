@@ -156,6 +156,8 @@ for id in ("{forking.id}", "{storing.id}"):
     assert client.why(id).code == client.job(id).reason.code
     assert client.wait(id).jobs["failed"] == 1
     client.logs(id), client.waited(id), list(client.story(id))
+    (exited,) = client.events(job=id, types="job-exited")
+    assert exited["data"]["outcome"] == client.job(id).reason.code
 """
     subprocess.run([sys.executable, "-P", "-c", program], env=variables, check=True)
 

@@ -12,8 +12,8 @@ from refab_common.system.unix_users import NoUnixUser, acting_as, acting_as_stra
 from refab_jobfiles.context import ReadContext
 from refab_jobfiles.described import Described
 from refab_jobfiles.reading import read_node_file
-from refab_workflow.domain.admission_notes import warnings_of_nodes
 from refab_workflow.domain.core import NodeFileRead, NodesRead
+from refab_workflow.domain.node_warnings import warnings_of_nodes
 from refab_workflow.domain.runner import ReadNodeFile
 
 LONGEST_MESSAGE = 500

@@ -272,3 +272,20 @@ def test_wait_draws_progress_on_a_terminal(live, tmp_path):
     os.close(ours)
     assert b"[###############...............] 1/2" in drawn
     assert waiting.returncode == 1
+
+
+def test_a_workflow_tells_of_a_reservation_that_it_waits_for(live, tmp_path):
+    live.client.add_reservation("later", start="+1h", duration="1h", nodes="n1")
+    flow = Workflow()
+    flow.add("a", ["true"], reservation="later")
+    id = live.client.submit_workflow(flow).id
+    wait_until(lambda: "its reservation later starts at" in live.client.why(id).message, "the reason of the job")
+    assert live.client.why(id).message.startswith("the node a: job ")
+    live.client.remove_reservation("later")
+
+
+def test_submit_prints_the_warnings_of_a_workflows_jobs_after_its_wait(live, tmp_path):
+    live.client.set_namespace("timed", default_time="1h")
+    write(tmp_path, {"flow.yaml": "nodes: {a: {command: 'true'}}"})
+    printed = live.refab("submit", "--wait", "--namespace", "timed", "flow.yaml", cwd=tmp_path).stderr
+    assert "warning: the node a: the job names no time limit, so the namespace timed gives it 1h" in printed

@@ -58,6 +58,10 @@ async def explain_job(backend: Backend, id: str) -> Explanation:
         return await backend.ask(ExplainJob(job=id))
     except NoRecord as no_record:
         described = await _describe(backend, id, no_record)
+    if described.queued_job:
+        of_job = await backend.ask(ExplainJob(job=described.queued_job))
+        message = f"{described.why.message}: {of_job.message}"
+        return described.why.model_copy(update={"message": message, "advice": of_job.advice})
     if not described.current or described.why.code not in ("queued", "job-held", "running"):
         return described.why
     of_job = await backend.ask(ExplainJob(job=described.current))

@@ -114,7 +114,9 @@ class WorkflowEvents:
         except RefabError as refusal:
             self._workflows.report_without_job(request, "failed", Reason(code="refused", message=str(refusal)))
         else:
-            self._workflows.add(request, submitted.id)
+            # The workflow has had the admission webhook's notes since its graph arrived.
+            warnings = tuple(one for one in submitted.warnings if one not in request.spec.admission_notes)
+            self._workflows.add(request, submitted.id, warnings)
             if request.workflow in self._recovery.workflows:
                 self._store.hold_after_restore(self._store.submissions[submitted.id])
 

@@ -128,6 +128,23 @@ def test_the_later_nodes_of_a_workflow_get_the_default_and_are_held_to_the_limit
     assert TOO_LONG in harness.why("long").message
 
 
+def test_a_workflow_has_each_warning_of_its_jobs_once(cluster):
+    harness = WorkflowHarness(cluster)
+    cluster.set_namespace("default", max_time_limit="1h", weakest_memory_overuse="kill")
+    flow = Workflow()
+    flow.add("a", ["job"], on_memory_overuse="warn")
+    for name in "bc":
+        flow.add(name, ["job"], parents=["a"], on_memory_overuse="kill")
+    id = harness.start(flow)
+    harness.end("a", "b", "c")
+    cluster.restart("workflow")
+    views = cluster.workflows.views
+    assert views.workflow(views.graphs[id]).warnings == (
+        "the node a and others: the job names no time limit, so the namespace default gives it 1h",
+        "the node a: the namespace default does not allow the policy warn for memory overuse, so the job has kill",
+    )
+
+
 def test_an_image_build_gets_the_default_and_needs_room_in_the_queue(cluster):
     cluster.add_node("n1", cpus=4, devices=[fpga("fpga0")])
     cluster.set_namespace("default", default_time_limit=600, max_queued_jobs=3)

@@ -33,16 +33,15 @@ from refab_common.contracts.workflows import (
 )
 from refab_common.core import Core, Records, Restored, Snapshot, Tick, handles
 from refab_common.errors import BadInput, Forbidden, NotFound, Refused
-from refab_workflow.domain.admission_notes import warnings_of_links
 from refab_workflow.domain.finished_cache import FinishedWorkflowCache
 from refab_workflow.domain.graph import JOB_STAGES, UNSTARTED, Vertex, WorkflowGraph
+from refab_workflow.domain.node_warnings import warnings_of_links, with_job_warning
 from refab_workflow.domain.plans import PlanStore
 from refab_workflow.domain.records import Workflow
 from refab_workflow.domain.runner import NO_EXIT_CODE, WorkflowRunner
 from refab_workflow.domain.updates import job_of, preview_rescue, preview_update, vertex_to_change, with_jobs_under_way
 from refab_workflow.domain.views import WorkflowViews
 
-MOST_WARNINGS = 50
 REMEMBERED_UPDATES = 16
 SUCCEEDED_NODES = 2000
 """The core keeps the latest succeeded workflows, up to this many nodes in all. Older ones go to the archive."""
@@ -325,7 +324,10 @@ class WorkflowCore(Core):
     @handles
     def node_job_changed(self, event: NodeJobChanged) -> None:
         if vertex := self._vertex_awaiting(event, JOB_STAGES):
-            self._runners[event.workflow].job_changed(vertex, event)
+            runner = self._runners[event.workflow]
+            for text in event.warnings:
+                runner.set_warnings(with_job_warning(runner.workflow.warnings, vertex.name, text))
+            runner.job_changed(vertex, event)
 
     @handles
     def nodes_read(self, notice: NodesRead) -> None:
@@ -337,9 +339,8 @@ class WorkflowCore(Core):
             return
         runner = self._runners[notice.workflow]
         graph = runner.graph
-        if new := [warning for warning in notice.warnings if warning not in graph.workflow.warnings]:
-            graph.workflow.warnings = [*graph.workflow.warnings, *new][:MOST_WARNINGS]
-            runner.save()
+        new = [warning for warning in notice.warnings if warning not in graph.workflow.warnings]
+        runner.set_warnings(graph.workflow.warnings + new)
         if notice.task:
             self._plans.empty(graph, vertex)
             runner.submit(vertex, "job", notice.task, notice.id)

@@ -39,6 +39,7 @@ NODE_FAILED = "node-failed"
 NO_EXIT_CODE = -1
 TICKETS_PER_EVENT = 10_000
 JOBS_PER_BATCH = 100
+MOST_WARNINGS = 50
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +73,11 @@ class WorkflowRunner:
 
     def save(self) -> None:
         self._workflows.put(self.workflow.id, self.workflow)
+
+    def set_warnings(self, warnings: list[str]) -> None:
+        if warnings[:MOST_WARNINGS] != self.workflow.warnings:
+            self.workflow.warnings = warnings[:MOST_WARNINGS]
+            self.save()
 
     @contextmanager
     def _changing(self, vertex: Vertex) -> Iterator[Progress]:

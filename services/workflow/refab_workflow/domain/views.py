@@ -31,6 +31,7 @@ from refab_common.submission.job_size import LARGEST_JOB_BYTES, fitted, json_byt
 from refab_common.units import format_duration, plural
 from refab_workflow.domain.graph import ENDED, JOB_STAGES, MOST_QUEUED, Throttle, Vertex, WorkflowGraph
 from refab_workflow.domain.runner import NODE_FAILED
+from refab_workflow.domain.updates import job_of
 
 STATES: tuple[State, ...] = get_args(State)
 NAMED_PARENTS = 3
@@ -142,11 +143,8 @@ class WorkflowViews:
 
     def _group_reason(self, graph: WorkflowGraph, group: Vertex) -> Reason | None:
         """Why nothing runs in the group, if nothing does."""
-        members = group.all_members()
-        busy = [one for one in members if one.is_ready or (one.is_under_way and one.progress.stage != "open")]
-        if not busy or any(one.progress.job_state == "running" for one in busy):
+        if (first := _first_waiting_member(group)) is None:
             return None
-        first = min(busy, key=lambda one: one.is_ready)
         reason = self.reason(graph, first)
         return reason and Reason(code=reason.code, message=f"the node {first.name}: {reason.message}")
 
@@ -267,7 +265,9 @@ class WorkflowViews:
         why = Explanation(id=job.id, state=job.state, **dict(reason), advice=advice.format(id=job.workflow) or None)
         latest = progress.jobs[progress.earlier :]
         has_job = progress.job_state if progress.stage in JOB_STAGES else vertex.has_ended and not vertex.members
-        return Described(job=job, why=why, current=str(latest[-1]) if has_job and latest else None)
+        first = _first_waiting_member(vertex) if reason.code == "queued" and progress.stage == "open" else None
+        current = str(latest[-1]) if has_job and latest else None
+        return Described(job=job, why=why, current=current, queued_job=job_of(first) if first else None)
 
     def members(self, query: ListMembers) -> Members:
         """One page of the jobs within a workflow or node. After the last job come the nodes that have no job yet."""
@@ -316,6 +316,15 @@ class WorkflowViews:
         each = [self.counts(*self.find(id)) for id in own]
         totals = {state: sum(counts[state] for counts in each) for state in STATES}
         return WorkflowProgress(jobs=totals, settled=all(map(self.is_settled, own)), others=tuple(others))
+
+
+def _first_waiting_member(group: Vertex) -> Vertex | None:
+    """The member that the group waits for, which is one with a job if there is any. None while a job runs."""
+    members = group.all_members()
+    busy = [one for one in members if one.is_ready or (one.is_under_way and one.progress.stage != "open")]
+    if any(one.progress.job_state == "running" for one in busy):
+        return None
+    return min(busy, key=lambda one: one.is_ready, default=None)
 
 
 def _fitted_workflow(view: WorkflowView) -> WorkflowView:

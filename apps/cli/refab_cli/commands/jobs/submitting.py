@@ -78,7 +78,12 @@ def submit(
         client, submitted = submit_job(describe_job(options, words, hold=hold), has_auto_memory)
     print_result(json, submitted, submitted.id)
     if wait:
-        check_succeeded(client, [submitted.id], wait_with_bar(client, [submitted.id]))
+        progress = wait_with_bar(client, [submitted.id])
+        if file and client.job(submitted.id, all_attempts=False).workflow:  # Its jobs were submitted meanwhile.
+            for warning in client.workflow(submitted.id).warnings:
+                if warning not in submitted.warnings:
+                    notice(f"warning: {warning}")
+        check_succeeded(client, [submitted.id], progress)
 
 
 @app.command(cls=JobCommand, context_settings={"allow_interspersed_args": False})

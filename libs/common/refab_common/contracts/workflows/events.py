@@ -124,3 +124,5 @@ class NodeJobChanged(WorkerEvent, wire_type="node-job-changed"):
     state: State
     exit_code: int | None = None
     reason: Reason | None = None
+    warnings: Annotated[tuple[str, ...], Sensitive.OMITTED] = ()
+    """In the first report about a job, the warnings that a user would have got for submitting it."""

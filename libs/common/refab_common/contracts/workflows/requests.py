@@ -212,6 +212,8 @@ class Described(Model):
     why: Explanation
     current: str | None
     """For a node, the job of its current step, or else of its last one."""
+    queued_job: str | None = None
+    """For a workflow or a group in which nothing runs, the queued job that `why` speaks of."""
 
 
 class Describe(Query[Described], wire_type="describe"):

@@ -78,8 +78,11 @@ class WorkflowJobs:
     def reindex(self) -> None:
         self._submissions = {key: self._store.submissions[key] for key in self._links}
         """They are kept here because the store forgets them as they end."""
+        self._warnings: dict[str, tuple[str, ...]] = {}
+        """Those of the jobs that this step has submitted. They go out with the first report, in the same step."""
 
-    def add(self, request: NodeJobRequested, job: str) -> None:
+    def add(self, request: NodeJobRequested, job: str, warnings: tuple[str, ...]) -> None:
+        self._warnings[job] = warnings
         self._links.put(job, WorkflowJob(request.workflow, request.ticket, request.epoch))
         self._submissions[job] = self._store.submissions[job]
         self._submissions[job].workflow = request.workflow
@@ -123,9 +126,17 @@ class WorkflowJobs:
             if (state := self._state(submission, link)) != link.reported:
                 link.reported = state
                 self._links.put(key, link)
-                ending = {} if submission.unfinished else {"exit_code": link.exit_code, "reason": link.reason}
-                step = {"workflow": link.workflow, "ticket": link.ticket, "epoch": link.epoch}
-                self._core.emit(NodeJobChanged.model_validate(step | ending | {"job": key, "state": state}))
+                report = NodeJobChanged(
+                    workflow=link.workflow,
+                    ticket=link.ticket,
+                    epoch=link.epoch,
+                    job=key,
+                    state=state,
+                    exit_code=None if submission.unfinished else link.exit_code,
+                    reason=None if submission.unfinished else link.reason,
+                    warnings=self._warnings.pop(key, ()),
+                )
+                self._core.emit(report)
             if not submission.unfinished:
                 self._links.drop(key)
                 del self._submissions[key]

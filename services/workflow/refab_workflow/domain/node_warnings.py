@@ -1,4 +1,4 @@
-"""Turns what the admission webhook has said about a graph's jobs into the workflow's warnings."""
+"""Turns what the admission webhook and the scheduler have said about nodes' jobs into the workflow's warnings."""
 
 import json
 from collections.abc import Iterable
@@ -6,6 +6,18 @@ from collections.abc import Iterable
 from refab_common.contracts.workflows import Link, Node
 
 MOST_NOTES = 15
+
+
+def with_job_warning(warnings: list[str], node: str, text: str) -> list[str]:
+    """Adds a warning about a node's job. One that several nodes get is listed once, under the first of them."""
+    own = f"the node {node}: {text}"
+    for position, known in enumerate(warnings):
+        if known == own or known.endswith(f" and others: {text}"):
+            return warnings
+        if known.endswith(f": {text}"):
+            shared = known.removesuffix(f": {text}") + f" and others: {text}"
+            return [*warnings[:position], shared, *warnings[position + 1 :]]
+    return [*warnings, own]
 
 
 def warnings_of_nodes(nodes: Iterable[Node]) -> list[str]:
