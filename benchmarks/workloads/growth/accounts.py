@@ -12,7 +12,7 @@ from benchmarks.measuring import BenchmarkFailed, Options, in_turns, note, timed
 from benchmarks.report import Figure, Target
 from refab_common.contracts.requests.accounting import GroupBy
 from refab_common.storage.database import open_database
-from refab_scheduler.adapters.accounting.folding import Folder
+from refab_scheduler.adapters.accounting.folding import EntryWriter
 from refab_scheduler.domain.model.accounting import Entry
 
 JOBS = 1_000_000
@@ -51,7 +51,7 @@ def accounting(options: Options) -> Iterator[Figure]:
 async def _store_a_year(folder: Path, end: float) -> None:
     """Running the jobs would take too long, so their entries go straight to the code that sums up real ones."""
     database = open_database(None, "scheduler", folder)
-    add = Folder(database).add
+    add = EntryWriter(database).add
     chance = random.Random(0)
     for first in range(0, JOBS, AT_ONCE):
         await database.run(partial(add, new=[_entry(job, end, chance) for job in range(first, first + AT_ONCE)]))

@@ -6,7 +6,7 @@ from functools import partial
 from refab_common.contracts.requests.accounting import GetAccounting
 from refab_common.core import stored_row
 from refab_common.storage.database import open_database
-from refab_scheduler.adapters.accounting.folding import Folder
+from refab_scheduler.adapters.accounting.folding import EntryWriter
 from refab_scheduler.adapters.accounting.report import report_lines
 from refab_scheduler.adapters.accounting.totals import report_row
 from refab_scheduler.app import Scheduler
@@ -18,7 +18,7 @@ class Accounts:
     def __init__(self, cluster, folder, url=None):
         self.cluster = cluster
         self.database = open_database(url, "scheduler", folder)
-        self.folder = Folder(self.database)
+        self.folder = EntryWriter(self.database)
         self._runner = asyncio.Runner()
 
     def __enter__(self):

@@ -74,58 +74,57 @@ class SchedulerCore(Core):
         super().__init__(settings)
         self.configuration["policy"] = profile.policy.model_dump(mode="json")
         self.settings = settings
-        self.plugins = Plugins(self, profile)
-        self._pending = PendingWork()
-        self.queues = QueueTable(self, self._pending)
-        self.store = JobStore(self, self.queues)
-        self.namespaces = Namespaces(self, self.queues)
-        self.allocations = AllocationTable(self, self.store, self.queues, self._pending, self.plugins, self.namespaces)
-        limits = NamespaceLimits(self.namespaces)
-        self.image_reads = ImageReads(self, self.store, self.plugins)
-        self._node_records = Records(self, "nodes", Node)
+        plugins = self.plugins = Plugins(self, profile)
+        pending = self._pending = PendingWork()
+        queues = self.queues = QueueTable(self, pending)
+        store = self.store = JobStore(self, queues)
+        namespaces = self.namespaces = Namespaces(self, queues)
+        allocations = self.allocations = AllocationTable(self, store, queues, pending, plugins, namespaces)
+        limits = NamespaceLimits(namespaces)
+        self.image_reads = ImageReads(self, store, plugins)
+        nodes = self._node_records = Records(self, "nodes", Node)
         self._kept_removed_nodes = Records(self, "removed-nodes", bool)
         """The nodes that have left the cluster, but stay in `_node_records` because another record named them."""
-        self._region_reservations = RegionReservations(self, self._pending, settings.region_keep)
-        self._catalogue = ImageCatalogue(self, settings.flow)
-        self._runtimes = Runtimes(self, self.queues)
-        self.keys = IdempotencyKeys(self)
-        self._reserved_ids = ReservedIds(self, self.store)
-        self._workflows = WorkflowJobs(self, self.store)
-        self._image_builds = ImageBuildJobs(self, self.store)
-        self._recent_failures = RecentFailures(self, self.store)
-        self.add_handlers_of(self._recent_failures)
-        self.rescues = Rescues(self, self.store, self.plugins, limits)
-        self.advance_reservations = AdvanceReservations(self, self.queues)
-        self._bookings = BookingAccounts(self, self.advance_reservations, self._node_records, self.queues)
-        self.accounts = AttemptAccounts(self, self.store, self._node_records, self._bookings)
-        self._outcomes = AttemptOutcomes(self, self.store, self.allocations, self._runtimes, self.accounts, settings)
-        self._actions = JobActions(self.store, self.allocations, self._outcomes)
-        self._add_reservation_parts()
-        self.recovery = BackupRecovery(self, self.store, self.allocations, self._outcomes, self.accounts)
-        of_jobs = (self.store, self.keys, self._reserved_ids, self._workflows, self.rescues, self._actions)
-        self._job_commands = JobCommands(self, *of_jobs, self.namespaces, limits, self.plugins, settings)
-        self.add_handlers_of(self._job_commands)
-        of_queues = (self.store, self.queues, self.allocations, self._pending, self._job_commands)
-        of_cards = (self._catalogue, self._image_builds, self._region_reservations, self.advance_reservations)
-        self.add_handlers_of(AcceleratorEvents(self, settings, *of_queues, *of_cards))
-        self.add_handlers_of(FilterCommands(self, self.store, self.allocations, self.keys, self._actions, limits))
-        for_updates = (self.store, self.allocations, self.keys, self._workflows, self.namespaces, self.plugins)
-        self._updates = JobUpdates(self, *for_updates, limits)
-        self.add_handlers_of(self._updates)
-        for_workflows = (self.store, self._workflows, self._reserved_ids, self._job_commands, self._actions)
-        self._workflow_events = WorkflowEvents(self, *for_workflows, self._updates, limits, self.recovery)
-        self.add_handlers_of(self._workflow_events)
-
-    def _add_reservation_parts(self) -> None:
-        table = self.advance_reservations
-        evictions = ReservationEvictions(self, table, self.allocations, self._outcomes, self.store, self.settings)
-        of_cluster = (self._node_records, self._catalogue, self.namespaces)
-        of_jobs = (self.queues, self.store, self.allocations, self._actions, self._pending)
-        parts = (*of_cluster, *of_jobs)
-        self._reservation_lifecycle = ReservationLifecycle(self, table, evictions, *parts, self._bookings)
-        self.add_handlers_of(self._reservation_lifecycle)
-        commands = ReservationCommands(self, table, self._reservation_lifecycle, self.namespaces, self.settings)
-        self.add_handlers_of(commands)
+        regions = self._region_reservations = RegionReservations(self, pending, settings.region_keep)
+        catalogue = self._catalogue = ImageCatalogue(self, settings.flow)
+        self._runtimes = Runtimes(self, queues)
+        keys = self.keys = IdempotencyKeys(self)
+        reserved_ids = self._reserved_ids = ReservedIds(self, store)
+        workflow_jobs = self._workflows = WorkflowJobs(self, store)
+        builds = self._image_builds = ImageBuildJobs(self, store)
+        self._recent_failures = RecentFailures(self, store)
+        self.rescues = Rescues(self, store, plugins, limits)
+        booked = self.advance_reservations = AdvanceReservations(self, queues)
+        charges = self._bookings = BookingAccounts(self, booked, nodes, queues)
+        self.accounts = AttemptAccounts(self, store, nodes, charges)
+        outcomes = self._outcomes = AttemptOutcomes(self, store, allocations, self._runtimes, self.accounts, settings)
+        actions = JobActions(store, allocations, outcomes)
+        evictions = ReservationEvictions(self, booked, allocations, outcomes, store, settings)
+        self._reservation_lifecycle = ReservationLifecycle(
+            self, booked, evictions, nodes, catalogue, namespaces, queues, store, allocations, actions, pending, charges
+        )
+        self.recovery = BackupRecovery(self, store, allocations, outcomes, self.accounts)
+        commands = self._job_commands = JobCommands(
+            self, store, keys, reserved_ids, workflow_jobs, self.rescues, actions, namespaces, limits, plugins, settings
+        )
+        self._updates = JobUpdates(self, store, allocations, keys, workflow_jobs, namespaces, plugins, limits)
+        self._workflow_events = WorkflowEvents(
+            self, store, workflow_jobs, reserved_ids, commands, actions, self._updates, limits, self.recovery
+        )
+        accelerator_events = AcceleratorEvents(
+            self, settings, store, queues, allocations, pending, commands, catalogue, builds, regions, booked
+        )
+        for part in (
+            self._recent_failures,
+            self._reservation_lifecycle,
+            ReservationCommands(self, booked, self._reservation_lifecycle, namespaces, settings),
+            commands,
+            accelerator_events,
+            FilterCommands(self, store, allocations, keys, actions, limits),
+            self._updates,
+            self._workflow_events,
+        ):
+            self.add_handlers_of(part)
 
     def reindex(self) -> None:
         store, queues, allocations, pending = self.store, self.queues, self.allocations, self._pending
@@ -135,8 +134,9 @@ class SchedulerCore(Core):
             part.reindex()
         self.advance_reservations.reindex()
         self._reservation_lifecycle.reindex()
-        conditions = (self.image_reads, self._recent_failures, self._workflows.running)
-        self._dependencies = Dependencies(self, store, allocations, *conditions)
+        self._dependencies = Dependencies(
+            self, store, allocations, self.image_reads, self._recent_failures, self._workflows.running
+        )
         order = self._order = QueueOrder(self, queues, pending, plugins)
         cycles = self._cycles = CycleRunner(plugins, allocations)
         readable = (store.counters, queues, allocations, order, cycles, catalogue, self.namespaces, self._runtimes)
@@ -189,8 +189,7 @@ class SchedulerCore(Core):
     def next_deadline(self) -> float | None:
         reservations = (reservation.until for reservation in self._region_reservations.by_key.values())
         timers = (*self._pass.deadlines(), self._taints.timers.next(), *reservations, self._dispatcher.next_deadline())
-        timers += (self._reservation_lifecycle.next_deadline,)
-        timers += (self._dependencies.start_times.next_deadline(),)
+        timers += (self._reservation_lifecycle.next_deadline, self._dependencies.start_times.next_deadline())
         if self._workflow_events.next_with_room():  # The last step has ended jobs after it looked for room.
             return self.now
         return min((deadline for deadline in timers if deadline is not None), default=None)

@@ -23,6 +23,7 @@ from refab_scheduler.domain.jobs.node_count import with_enough_nodes
 from refab_scheduler.domain.jobs.rescue import Rescues
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.jobs.workflows import ReservedIds, WorkflowJobs
+from refab_scheduler.domain.model.jobs import all_indexes
 from refab_scheduler.domain.placement.plugin_access import PluginCluster
 from refab_scheduler.domain.settings import SchedulerSettings
 
@@ -66,7 +67,7 @@ class JobCommands:
                 self._reserved_ids.check(request.id, request.owner)
             self._nodes.refresh()
             spec, of_script = self._completed_script(request.spec) if request.spec.tasks else (request.spec, [])
-            indexes = Indexes.parse(spec.indexes or "0")
+            indexes = all_indexes(spec)
             spec, of_limits = self._limits.admit(request.namespace, spec, len(indexes))
             shape = Shape.of(spec, request.owner, request.namespace)
             warnings = (*self._plugins.admit(PluginSubmission(spec, shape, len(indexes))), *of_script, *of_limits)

@@ -9,13 +9,13 @@ from refab_common.contracts.requests.scheduler import SubmitJob
 from refab_common.contracts.workflows import NodeJobRequested, WorkflowChanged, WorkflowUpdated
 from refab_common.core import Core, Records, handles
 from refab_common.errors import RefabError
-from refab_common.indexes import Indexes
 from refab_scheduler.domain.attempts.actions import JobActions
 from refab_scheduler.domain.attempts.restore import BackupRecovery
 from refab_scheduler.domain.job_commands import JobCommands
 from refab_scheduler.domain.jobs.namespace_limits import NamespaceLimits
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.jobs.workflows import ReservedIds, WorkflowJobs
+from refab_scheduler.domain.model.jobs import all_indexes
 from refab_scheduler.domain.updates.commands import JobUpdates
 
 
@@ -61,7 +61,7 @@ class WorkflowEvents:
     def node_job_requested(self, request: NodeJobRequested) -> None:
         """Submits the job of one step of a workflow's node, or lets it wait behind the earlier requests."""
         earlier = self._waiting.get(request.namespace)
-        jobs = len(Indexes.parse(request.spec.indexes)) if request.spec.indexes else 1
+        jobs = len(all_indexes(request.spec))
         if not (earlier or self._limits.must_wait_for_room(request.namespace, jobs)):
             self._submit(request)
             return

@@ -51,11 +51,11 @@ class ReservationFilter(Plugin):
     def _note(self, cycle: Cycle, host: Host) -> None:
         """Remembers a node that this filter has ruled out. Another filter may rule out the last one."""
         if cycle.explaining and CODE not in cycle.data and not cycle.shape.reservation:
-            reservation = self._culprit(cycle.shape, host)
+            reservation = self._blocking_reservation(cycle.shape, host)
             where = ", ".join(_needed_devices(cycle.shape, host, reservation)) or host.node.name
             cycle.data[CODE] = f"the reservation {reservation.name} keeps it off {where}"
 
-    def _culprit(self, shape: Shape, host: Host) -> AdvanceReservation:
+    def _blocking_reservation(self, shape: Shape, host: Host) -> AdvanceReservation:
         """The earliest reservation in the way, unless only a later one holds a device of a kind that the job needs."""
         in_the_way = self.cluster.reservations_in_the_way(host, shape)
         return next((one for one in in_the_way if one.nodes or _needed_devices(shape, host, one)), in_the_way[0])
@@ -63,7 +63,7 @@ class ReservationFilter(Plugin):
     def _explain_others(self, shape: Shape, hosts: list[Host]) -> Rejection:
         """Names the reservation on the node that stays free for longest."""
         host = max(hosts, key=lambda host: self.cluster.reservations_in_the_way(host, shape)[0].free_at)
-        reservation = self._culprit(shape, host)
+        reservation = self._blocking_reservation(shape, host)
         node = host.node.name
         devices = ", ".join(device.name for device in reservation.devices if device.node == node)
         held = f"{devices} and some CPUs and memory of {node}" if devices else node
@@ -87,7 +87,10 @@ class ReservationFilter(Plugin):
 
 
 class NotBooked(ReservationFilter):
-    """Rules out the nodes on which reservations leave the job too little, even if no other job were there."""
+    """The filter that rules out the nodes on which reservations leave the job too little, even without other jobs.
+
+    It also refuses a job that may not use the reservation that it names, and a longer limit that would run into one.
+    """
 
     stage = 54
     lasting = True

@@ -62,7 +62,7 @@ def _describe_request(shape: Shape, noun: str = "GPU") -> str:
 
 
 class GpuModel(Plugin):
-    """Rules out the nodes that would have too few suitable GPUs even if Refab ran nothing on them.
+    """The filter that rules out the nodes with too few suitable GPUs, even if Refab ran nothing on them.
 
     A GPU suits a job if it works, has the right model, size and labels, and is not used too much outside Refab.
     """

@@ -11,6 +11,7 @@ read, `open` while its members may run, or one of `ENDED`. A `Link` is a vertex'
 import heapq
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from math import inf
 
 from refab_common.contracts.jobs.changes import NO_CHANGES, SpecChanges
 from refab_common.contracts.workflows import Limit, Link, Work
@@ -246,7 +247,7 @@ class WorkflowGraph:
     def opens_at(self, throttle: Throttle) -> float:
         """When the throttle's submit delay next lets a vertex start."""
         started = self.workflow.starts.get(throttle.key)
-        return float("-inf") if started is None else started + throttle.limit.submit_delay
+        return -inf if started is None else started + throttle.limit.submit_delay
 
     def blocking_throttle(self, vertex: Vertex, now: float) -> Throttle | None:
         if vertex.is_join and not vertex.link.category:
@@ -254,7 +255,7 @@ class WorkflowGraph:
         return next((throttle for throttle in vertex.throttles if not self._is_open(throttle, now)), None)
 
     def _is_open(self, throttle: Throttle, now: float) -> bool:
-        return throttle.used < (throttle.limit.max_jobs or throttle.used + 1) and self.opens_at(throttle) <= now
+        return throttle.used < (throttle.limit.max_jobs or inf) and self.opens_at(throttle) <= now
 
     def wake(self, throttles: Iterable[Throttle], now: float) -> None:
         """Moves one waiting vertex of each open throttle back to the ready queue.

@@ -94,9 +94,8 @@ class UpcomingJobFinder:
         shapes: dict[str, Shape] = {}
         jobs: Counter[str] = Counter()
         counted_by_throttle: Counter[Throttle] = Counter()
-        for vertex in sorted(
-            islice(self._shapes_of_next, MOST_NODES), key=lambda one: (-one.link.priority, one.number)
-        ):
+        next_vertices = islice(self._shapes_of_next, MOST_NODES)
+        for vertex in sorted(next_vertices, key=lambda one: (-one.link.priority, one.number)):
             needs = self._shapes_of_next[vertex] = self._shapes_of_next[vertex] or self._shape_of(vertex)
             if needs and all(counted_by_throttle[one] < (one.limit.max_jobs or MOST_NODES) for one in vertex.throttles):
                 counted_by_throttle.update(vertex.throttles)
@@ -118,5 +117,8 @@ class UpcomingJobFinder:
 def _set_member(members: set[Vertex], vertex: Vertex, is_member: bool) -> bool:
     """Adds the vertex to the set or removes it, and returns whether that changed the set."""
     was_member = vertex in members
-    (members.add if is_member else members.discard)(vertex)
+    if is_member:
+        members.add(vertex)
+    else:
+        members.discard(vertex)
     return was_member != is_member

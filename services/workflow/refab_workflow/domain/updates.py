@@ -60,8 +60,8 @@ def preview_update(graph: WorkflowGraph, top: Vertex, changes: SpecChanges) -> W
 
 
 def _is_past_its_job(vertex: Vertex) -> bool:
-    has_ended = vertex.has_ended or vertex.has_succeeded or vertex.failed_ancestor
-    return bool(has_ended or vertex.progress.stage == "post" or any(g.has_ended for g in vertex.enclosing_groups()))
+    has_ended = vertex.has_succeeded or any(one.has_ended for one in (vertex, *vertex.enclosing_groups()))
+    return has_ended or vertex.failed_ancestor is not None or vertex.progress.stage == "post"
 
 
 def vertex_to_change(graph: WorkflowGraph, id: str | None) -> Vertex:

@@ -10,11 +10,12 @@ from dataclasses import replace
 
 from sqlalchemy import Connection, delete, select, tuple_, update
 
-from refab_scheduler.adapters.accounting.folding import Folder
+from refab_scheduler.adapters.accounting.folding import EntryWriter
 from refab_scheduler.adapters.accounting.tables import backfill
 from refab_scheduler.adapters.archive import SqlArchive, jobs
 from refab_scheduler.domain.accounting.attempts import AttemptAccounts, attempt_entry
 from refab_scheduler.domain.jobs.archive import job_json
+from refab_scheduler.domain.jobs.attempt_history import ATTEMPTS_IN_RECORD
 from refab_scheduler.domain.jobs.store import RESTORED, JobStore
 from refab_scheduler.domain.model.accounting import Entry
 from refab_scheduler.domain.model.jobs import JobRecord, Submission
@@ -22,7 +23,7 @@ from refab_scheduler.domain.model.jobs import JobRecord, Submission
 JOBS_AT_ONCE = 500
 
 
-def count_stored_jobs(connection: Connection, store: JobStore, accounts: AttemptAccounts, folder: Folder) -> bool:
+def count_stored_jobs(connection: Connection, store: JobStore, accounts: AttemptAccounts, writer: EntryWriter) -> bool:
     """Returns whether more jobs remain."""
     if (progress := connection.execute(select(backfill)).first()) is None:
         return False
@@ -43,7 +44,7 @@ def count_stored_jobs(connection: Connection, store: JobStore, accounts: Attempt
     this = (backfill.c.submission == after[0], backfill.c.position == after[1])
     moved = update(backfill).values(submission=last[0], position=last[1]) if has_more else delete(backfill)
     if connection.execute(moved.where(*this)).rowcount:  # Otherwise another leader has counted these jobs.
-        folder.add(connection, entries)
+        writer.add(connection, entries)
     return has_more
 
 
@@ -61,6 +62,6 @@ def _entries_of(
         if spec.spans_nodes and job.index and attempt.usage:  # The first member has the CPU time of all.
             attempt = replace(attempt, usage=attempt.usage.model_copy(update={"cpu_seconds": 0}))
         amounts = accounts.estimate(spec, attempt.node)
-        earlier = attempts[max(0, position - 10) : position]
+        earlier = attempts[max(0, position - ATTEMPTS_IN_RECORD) : position]
         if entry := attempt_entry(submission, job, position + 1, attempt, earlier, amounts, time.time()):
             yield entry

@@ -25,8 +25,11 @@ def entries_in(bodies: Iterable[str]) -> list[Entry]:
     return [entry for body in bodies for entry in _batch_json.validate_json(body).entries]
 
 
-class Folder:
-    """Holds the statements, which are compiled once because SQLAlchemy would cost more than SQLite's own work."""
+class EntryWriter:
+    """The writer of entries and rollups. To *fold* the inbox is to move its entries into those two tables.
+
+    The statements are compiled once, because SQLAlchemy would cost more than SQLite's own work.
+    """
 
     def __init__(self, database: Database) -> None:
         self._add_entry = database.compile(insert(entries), entries.columns.keys())

@@ -11,7 +11,7 @@ from refab_common.contracts.requests.accounting import AccountingPage, Accountin
 from refab_common.errors import Unreachable
 from refab_common.runtime.service import Service
 from refab_scheduler.adapters.accounting.backfill import count_stored_jobs
-from refab_scheduler.adapters.accounting.folding import BATCHES_AT_ONCE, Folder, entries_in
+from refab_scheduler.adapters.accounting.folding import BATCHES_AT_ONCE, EntryWriter, entries_in
 from refab_scheduler.adapters.accounting.report import Line, report_lines
 from refab_scheduler.adapters.accounting.tables import backfill, inbox
 from refab_scheduler.adapters.accounting.totals import report_row
@@ -35,7 +35,7 @@ class AccountKeeper:
         self._store = store
         self._allocations = allocations
         self._accounts = accounts
-        self._folder = Folder(service.database)
+        self._writer = EntryWriter(service.database)
         self._sums = asyncio.Lock()
         """While a report holds it, no entry moves out of the inbox, where the report may have seen it already."""
         self._unsent: dict[str, tuple[list[Line], bool]] = {}
@@ -48,13 +48,13 @@ class AccountKeeper:
             await asyncio.sleep(FOLD_SECONDS)
 
     async def _fold(self) -> None:
-        while await self._service.database.run(self._folder.fold_inbox) == BATCHES_AT_ONCE:
+        while await self._service.database.run(self._writer.fold_inbox) == BATCHES_AT_ONCE:
             await asyncio.sleep(0)
 
     async def count_stored_jobs(self) -> None:
         """Returns once the jobs of earlier releases are counted. No job may expire before that."""
         service = self._service
-        count = partial(count_stored_jobs, store=self._store, accounts=self._accounts, folder=self._folder)
+        count = partial(count_stored_jobs, store=self._store, accounts=self._accounts, writer=self._writer)
         while True:
             async with service.committed_state():
                 if not await service.database.run(count):

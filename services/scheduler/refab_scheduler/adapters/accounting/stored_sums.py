@@ -57,7 +57,8 @@ def _rollup_ranges(first: int, after: int, lengths: tuple[int, ...]) -> Iterator
     """Covers the days with the fewest rollups. Yields a length, with the first day and the day after the last."""
     if first < after:
         days = lengths[-1]
-        start, end = -(-first // days) * days, after // days * days
+        start = math.ceil(first / days) * days
+        end = after // days * days
         if start < end:
             yield days, start, end
             yield from _rollup_ranges(first, start, lengths[:-1])

@@ -24,10 +24,11 @@ def estimated_amounts(spec: JobSpec, node: Node | None) -> Amounts:
     fpgas = 0.0
     if spec.wants_whole_region or spec.image_path:
         fpgas = 1 / next((len(card.regions) for card in cards if spec.can_use_region_of(card)), 1)
-    images = [(len(card.regions), region.image) for card in cards for region in card.regions if region.image]
-    for function, count in () if fpgas else spec.functions.items():
-        parts = (regions * sum(image.functions.values()) for regions, image in images if function in image.functions)
-        fpgas += count / next(parts, count)  # If no image there has the function now, the job is charged a card.
+    else:
+        images = [(len(card.regions), region.image) for card in cards for region in card.regions if region.image]
+        for name, count in spec.functions.items():
+            parts = (regions * sum(image.functions.values()) for regions, image in images if name in image.functions)
+            fpgas += count / next(parts, count)  # If no image there has the function now, the job is charged a card.
     return Amounts(node.cpus if node and spec.exclusive else spec.cpus, _estimated_gpus(spec, node), fpgas)
 
 

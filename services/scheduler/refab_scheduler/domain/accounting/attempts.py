@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.resources import Node
@@ -17,14 +18,14 @@ CLOCK_ERROR_SECONDS = 86400
 """No attempt is charged for more than this beyond its job's age."""
 
 
+@dataclass(eq=False, repr=False)
 class AttemptAccounts:
     """The part that charges attempts to their owners. No decision depends on it."""
 
-    def __init__(self, core: Core, store: JobStore, nodes: Records[Node], bookings: BookingAccounts) -> None:
-        self._core = core
-        self._store = store
-        self._nodes = nodes
-        self._bookings = bookings
+    _core: Core
+    _store: JobStore
+    _nodes: Records[Node]
+    _bookings: BookingAccounts
 
     def charge(self, job: JobRecord, attempt: AttemptRecord, allocation: LiveAllocation) -> None:
         """Call this before the attempt is added to the job's record."""
@@ -44,9 +45,8 @@ class AttemptAccounts:
         submission, attempt = self._store.submission_of(job), job.attempts[-1]
         attempt.is_accounted = True
         amounts = self.estimate(submission.spec_of(job.index), attempt.node)
-        if entry := attempt_entry(
-            submission, job, job.attempt_count, attempt, job.attempts[:-1], amounts, self._core.now
-        ):
+        earlier = job.attempts[:-1]
+        if entry := attempt_entry(submission, job, job.attempt_count, attempt, earlier, amounts, self._core.now):
             write_entry(self._core, _from_backup_on(entry, job))
         job.accounted_until = None
 
@@ -73,7 +73,8 @@ class AttemptAccounts:
         amounts = Amounts(resources.cpus, gpus, sum(shares.values()))
         submission = self._store.submission_of(job)
         if entry := attempt_entry(submission, job, job.attempt_count + 1, attempt, job.attempts, amounts, now):
-            yield (entry := _from_backup_on(entry, job))
+            entry = _from_backup_on(entry, job)
+            yield entry
             if (reservation := allocation.queue.shape.reservation) and not resources.local:
                 devices = {part.gpu: Amounts(gpus=part.share) for part in resources.gpus}
                 devices |= {card: Amounts(fpgas=share) for card, share in shares.items()}
@@ -107,9 +108,24 @@ def attempt_entry(
     # Users see a job on several nodes as one job, for which its first member stands.
     is_further_node = job.index and submission.spec.spans_nodes
     waited = None if previous is not None or is_further_node else max(0, started_at - submission.waits_since)
-    who = (f"{job.id}/{number}", submission.owner, submission.namespace, submission.name, attempt.node)
-    counting = (NEVER if is_further_node else previous, previous_on_node, None)
-    return Entry(*who, started_at, started_at + seconds, *amounts, False, used_cpus, used_gpus, waited, *counting)
+    return Entry(
+        id=f"{job.id}/{number}",
+        owner=submission.owner,
+        namespace=submission.namespace,
+        name=submission.name,
+        node=attempt.node,
+        started_at=started_at,
+        ended_at=started_at + seconds,
+        cpus=amounts.cpus,
+        gpus=amounts.gpus,
+        fpgas=amounts.fpgas,
+        used_cpus=used_cpus,
+        used_gpus=used_gpus,
+        waited=waited,
+        previous_of_job=NEVER if is_further_node else previous,
+        previous_on_node=previous_on_node,
+        previous_of_attempt=None,
+    )
 
 
 def _from_backup_on(entry: Entry, job: JobRecord) -> Entry:

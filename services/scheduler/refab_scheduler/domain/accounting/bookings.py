@@ -1,6 +1,7 @@
 """Charges advance reservations for what they hold and their own jobs do not use."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from refab_common.contracts.reservations import AdvanceReservation
 from refab_common.contracts.resources import Node
@@ -17,14 +18,14 @@ def write_entry(core: Core, entry: Entry) -> None:
         core.archive("accounting_inbox", id=entry.id, body=EntryBatch([entry]))
 
 
+@dataclass(eq=False, repr=False)
 class BookingAccounts:
     """The part that keeps the `bookings` of each reservation's record, and writes an entry for each when it ends."""
 
-    def __init__(self, core: Core, reservations: AdvanceReservations, nodes: Records[Node], queues: QueueTable) -> None:
-        self._core = core
-        self._reservations = reservations
-        self._nodes = nodes
-        self._queues = queues
+    _core: Core
+    _reservations: AdvanceReservations
+    _nodes: Records[Node]
+    _queues: QueueTable
 
     def update(self, reservation: AdvanceReservation, at: float) -> None:
         """Brings the bookings up to date with a reservation that has changed at that time."""
@@ -36,7 +37,7 @@ class BookingAccounts:
         for booking in record.bookings:
             if booking.until is None and held.pop((booking.node, booking.device), None) is None:
                 booking.until = max(at, booking.since)
-                write_entry(self._core, _whole(name, booking, booking.until))
+                write_entry(self._core, _entry_of_booking(name, booking, booking.until))
                 has_ended_one = True
         owner = spec.users[0] if len(spec.users) == 1 else reservation.owner
         for (node, device), amounts in held.items():
@@ -67,7 +68,7 @@ class BookingAccounts:
             used = devices.get(booking.device) if booking.device else Amounts(attempt.cpus, attempt.gpus, attempt.fpgas)
             since, until = max(booking.since, attempt.started_at), min(booking.until or NEVER, attempt.ended_at)
             if used and booking.node == attempt.node and since < until:
-                entry = _whole(reservation, booking, until)
+                entry = _entry_of_booking(reservation, booking, until)
                 entry = entry._replace(id=f"{entry.id}/{attempt.id}", started_at=since)
                 yield entry._replace(cpus=-used.cpus, gpus=-used.gpus, fpgas=-used.fpgas)
 
@@ -75,10 +76,10 @@ class BookingAccounts:
         for name, reservation in self._reservations.index.by_name.items():
             for booking in self._reservations.records[name].bookings:
                 if booking.until is None:
-                    yield _whole(name, booking, max(booking.since, min(now, reservation.end)))
+                    yield _entry_of_booking(name, booking, max(booking.since, min(now, reservation.end)))
 
 
-def _whole(reservation: str, booking: Booking, until: float) -> Entry:
+def _entry_of_booking(reservation: str, booking: Booking, until: float) -> Entry:
     name = f"reservation:{reservation}"
     id = f"{name}/{booking.node}/{booking.device}/{booking.since}"
     who = (booking.owner, booking.namespace, name, booking.node)

@@ -1,5 +1,6 @@
 """Cancels, holds, releases and requeues jobs at the request of a user or a workflow."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from refab_common.contracts.base import Reason
@@ -12,6 +13,7 @@ from refab_scheduler.domain.model.jobs import JobRecord, RequestedAction, Submis
 Action = Literal["cancel", "hold", "release", "requeue"]
 
 
+@dataclass(eq=False, repr=False)
 class JobActions:
     """The part that applies an action to jobs, wherever they are.
 
@@ -21,10 +23,9 @@ class JobActions:
     An *active* job is one that is on a worker, or whose gang still is.
     """
 
-    def __init__(self, store: JobStore, allocations: AllocationTable, outcomes: AttemptOutcomes) -> None:
-        self._store = store
-        self._allocations = allocations
-        self._outcomes = outcomes
+    _store: JobStore
+    _allocations: AllocationTable
+    _outcomes: AttemptOutcomes
 
     def apply(self, action: Action, submission: Submission, indexes: Indexes, user: str, stop: bool = False) -> int:
         """Returns how many of the jobs the action applied to. `stop` makes a hold apply to running jobs too."""

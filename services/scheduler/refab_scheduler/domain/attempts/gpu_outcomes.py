@@ -34,9 +34,12 @@ def gpu_failure(attempt: AttemptRecord, detail: str | None) -> Reason | None:
 
 def next_gpu_memory_request(usage: Usage, shape: Shape, node_infos: Iterable[NodeInfo]) -> int | None:
     """Returns at least twice the share that the attempt had, or None if no GPU that suits the job has more."""
-    peak, had = usage.gpu_peak_memory_bytes or 0, usage.gpu_share_bytes or 0
     sizes = (gpu.memory_bytes or 0 for one in node_infos for gpu in one.node.gpus if gpu_demand(gpu, shape))
-    largest = max(sizes, default=0)
+    return raised_request(usage.gpu_peak_memory_bytes or 0, usage.gpu_share_bytes or 0, max(sizes, default=0))
+
+
+def raised_request(peak: int, had: int, largest: int) -> int | None:
+    """The job was killed while its memory still grew, so its peak is only the least that it needs."""
     return min(largest, max(round_up(peak), 2 * had)) if largest > max(peak, had) else None
 
 

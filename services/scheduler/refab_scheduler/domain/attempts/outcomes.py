@@ -2,13 +2,14 @@
 
 import signal
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from refab.plugins import Ended, Started
 from refab_common.contracts import events
 from refab_common.contracts.base import Reason
 from refab_common.contracts.files import Results
 from refab_common.contracts.jobs import JobSpec, Shape
-from refab_common.contracts.usage import SuspensionCause, round_up
+from refab_common.contracts.usage import SuspensionCause
 from refab_common.core import Core
 from refab_common.submission.job_size import shortened
 from refab_common.units import format_duration, format_size, plural
@@ -21,6 +22,7 @@ from refab_scheduler.domain.attempts.gpu_outcomes import (
     gpu_failure,
     gpu_figures_of_all,
     next_gpu_memory_request,
+    raised_request,
 )
 from refab_scheduler.domain.framework import Plugins
 from refab_scheduler.domain.jobs.attempt_history import add_attempt
@@ -46,6 +48,7 @@ OVERRIDDEN_BY_REQUEUE = ("exited", "time-limit", "missing-output")
 """A job that requeues itself may end in these ways before it is stopped. It runs again all the same."""
 
 
+@dataclass(eq=False, repr=False)
 class AttemptOutcomes:
     """The part that follows attempts on workers, and decides after each whether its job ends, is held or runs again.
 
@@ -53,21 +56,12 @@ class AttemptOutcomes:
     its worker. The attempt that is most to blame then decides for all of them.
     """
 
-    def __init__(
-        self,
-        core: Core,
-        store: JobStore,
-        allocations: AllocationTable,
-        runtimes: Runtimes,
-        accounts: AttemptAccounts,
-        settings: SchedulerSettings,
-    ) -> None:
-        self._core = core
-        self._store = store
-        self._allocations = allocations
-        self._runtimes = runtimes
-        self._accounts = accounts
-        self._settings = settings
+    _core: Core
+    _store: JobStore
+    _allocations: AllocationTable
+    _runtimes: Runtimes
+    _accounts: AttemptAccounts
+    _settings: SchedulerSettings
 
     def reindex(self) -> None:
         self._started: list[Started] = []
@@ -168,10 +162,7 @@ class AttemptOutcomes:
         on_workers = (job for job in chosen.values() if job.allocation_id)
         leaving = [job for job in on_workers if not job.eviction and job.requested_action != "cancel"]
         for job in leaving:
-            job.eviction = reason
-            self._allocations.mark_evicted(self._allocations.of(job))
-            if job.state == "running":
-                self._core.emit(events.JobEvictionRequested(job=job.id, reason=reason))
+            self._mark_evicted(job, reason)
         unwarned = []
         for job in leaving:
             warning = self._store.submission_of(job).spec.warning_signal
@@ -188,13 +179,16 @@ class AttemptOutcomes:
         on_workers = [job for job in jobs if job.allocation_id]
         for job in on_workers:
             earlier = job.eviction
-            job.eviction = reason
+            self._mark_evicted(job, reason)
             if earlier and earlier.code not in (REQUEUED, HELD_BY_USER):
                 job.eviction = Reason(code=reason.code, message=f"{reason.message} while evicted: {earlier.message}")
-            self._allocations.mark_evicted(self._allocations.of(job))
-            if job.state == "running":
-                self._core.emit(events.JobEvictionRequested(job=job.id, reason=reason))
         self._allocations.recall(on_workers, stop=True)
+
+    def _mark_evicted(self, job: JobRecord, reason: Reason) -> None:
+        job.eviction = reason
+        self._allocations.mark_evicted(self._allocations.of(job))
+        if job.state == "running":
+            self._core.emit(events.JobEvictionRequested(job=job.id, reason=reason))
 
     def _end(self, job: JobRecord, attempt: AttemptRecord, detail: str | None, results: Results | None = None) -> None:
         allocation = self._allocations.unassign(job)
@@ -247,9 +241,10 @@ class AttemptOutcomes:
         more_memory = None
         is_gpu_memory = reason is not None and reason.code == GPU_MEMORY_LIMIT
         if reason and attempt.outcome == "memory-limit" and spec.on_memory_overuse != "kill":
-            more_memory = (
-                self._next_gpu_memory_request(jobs[0], attempt) if is_gpu_memory else self._next_memory_request(attempt)
-            )
+            if is_gpu_memory:
+                more_memory = self._next_gpu_memory_request(jobs[0], attempt)
+            else:
+                more_memory = self._next_memory_request(attempt)
             then = f"its next attempt asks for {format_size(more_memory)}" if more_memory else "no node has more"
             reason = Reason(code=reason.code, message=f"{reason.message}; {then}")
         for job in jobs:
@@ -292,10 +287,8 @@ class AttemptOutcomes:
         return next_gpu_memory_request(attempt.usage, shape, self._allocations.nodes.node_infos)
 
     def _next_memory_request(self, attempt: AttemptRecord) -> int | None:
-        """The job was killed while its memory still grew, so its peak is only the least that it needs."""
-        peak, had = attempt.peak_memory_bytes or 0, attempt.requested_memory_bytes or 0
         largest = max(node_info.node.memory_bytes for node_info in self._allocations.nodes.node_infos)
-        return min(largest, max(round_up(peak), 2 * had)) if largest > max(peak, had) else None
+        return raised_request(attempt.peak_memory_bytes or 0, attempt.requested_memory_bytes or 0, largest)
 
 
 def _describe_overrun(peak: int | None, limit: int | None, node: str) -> str:

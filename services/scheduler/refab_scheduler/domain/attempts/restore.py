@@ -43,6 +43,7 @@ class NodeRecovery:
     """The node as the inventory has it. Until its worker has reported, the scheduler treats it as unreachable."""
 
 
+@dataclass(eq=False, repr=False)
 class BackupRecovery:
     """The part that reconciles a restored backup with what the workers have done since it was taken.
 
@@ -54,22 +55,16 @@ class BackupRecovery:
     the only record of its kind, and has the key `this`.
     """
 
-    def __init__(
-        self,
-        core: Core,
-        store: JobStore,
-        allocations: AllocationTable,
-        outcomes: AttemptOutcomes,
-        accounts: AttemptAccounts,
-    ) -> None:
-        self._core = core
-        self._store = store
-        self._allocations = allocations
-        self._outcomes = outcomes
-        self._accounts = accounts
-        self._last_restore = Records(core, "era", LastRestore)  # The stored kind keeps an older name.
-        self.nodes = Records(core, "standings", NodeRecovery)  # The stored kind keeps an older name.
-        self.workflows = Records(core, "restored-workflows", bool)
+    _core: Core
+    _store: JobStore
+    _allocations: AllocationTable
+    _outcomes: AttemptOutcomes
+    _accounts: AttemptAccounts
+
+    def __post_init__(self) -> None:
+        self._last_restore = Records(self._core, "era", LastRestore)  # The stored kind keeps an older name.
+        self.nodes = Records(self._core, "standings", NodeRecovery)  # The stored kind keeps an older name.
+        self.workflows = Records(self._core, "restored-workflows", bool)
         """The workflows in the backup. Their later jobs may have run too, and are held until they are released."""
 
     def skip_numbers(self, restoration: Restoration) -> None:

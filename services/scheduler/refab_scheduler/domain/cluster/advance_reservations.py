@@ -117,8 +117,8 @@ class AdvanceReservations:
             together = [other for other in in_the_way if other.start <= reservation.start < other.end]
             unused = [unused_part(other, node, sharing) for other in together]
             leaving = [one for one, its_shape in sharing if self._leaves_before(its_shape, together, at)]
-            withheld_cpus = sum(one[0] for one in unused) - sum(one.cpus for one in leaving)
-            withheld_memory = sum(one[1] for one in unused) - sum(one.memory_bytes for one in leaving)
+            withheld_cpus = sum(amount for amount, _ in unused) - sum(one.cpus for one in leaving)
+            withheld_memory = sum(amount for _, amount in unused) - sum(one.memory_bytes for one in leaving)
             cpus = min(cpus, node.cpus - withheld_cpus)
             memory = min(memory, node.memory_bytes - withheld_memory)
         # The default amounts of several reservations can add up to more than a small node has.

@@ -24,6 +24,9 @@ class Namespaces:
     def max_processes(self, name: str) -> int | None:
         return self.by_name[name].max_processes if name in self.by_name else None
 
+    def max_queued_jobs(self, name: str) -> int | None:
+        return self.by_name[name].max_queued_jobs if name in self.by_name else None
+
     def queued_jobs(self, name: str) -> int:
         return self._queues.unfinished_jobs[name]
 

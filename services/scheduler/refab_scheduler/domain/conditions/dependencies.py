@@ -11,7 +11,7 @@ from refab_common.errors import Refused
 from refab_common.indexes import Indexes
 from refab_common.units import plural
 from refab_scheduler.domain.allocations.table import AllocationTable
-from refab_scheduler.domain.conditions.recent_failures import RecentFailures
+from refab_scheduler.domain.conditions.recent_failures import RecentFailures, finished_indexes
 from refab_scheduler.domain.conditions.same_index import SameIndexDependencies, ready_indexes, why_index_waits
 from refab_scheduler.domain.conditions.singletons import Singletons
 from refab_scheduler.domain.conditions.start_times import StartTimes, has_started
@@ -154,16 +154,16 @@ class Dependencies:
     def _follow_events(self) -> None:
         for event, _ in self._core.out.events:  # The list grows as one broken dependency cancels the next.
             if isinstance(event, events.JobFinished | events.JobHeld):
-                number, index = parse_job_id(event.job)
+                number = parse_job_id(event.job)[0]
                 if throttled := self._throttled.get(number):
                     self._store.deferred_to_check[number] = throttled
-                if number in self._waiters and isinstance(event, events.JobFinished):
-                    self._jobs_finished(event, number, index)
                 if isinstance(event, events.JobFinished):
+                    if number in self._waiters:
+                        self._jobs_finished(event, number)
                     self._same_index.jobs_finished(event)
 
-    def _jobs_finished(self, event: events.JobFinished, number: int, index: int | None) -> None:
-        finished = Indexes.parse(event.indexes or str(index or 0))
+    def _jobs_finished(self, event: events.JobFinished, number: int) -> None:
+        finished = finished_indexes(event)
         for waiter in list(self._waiters[number].values()):
             for target in map(_target, list(waiter.awaited)):
                 awaited, position = parse_job_id(target)

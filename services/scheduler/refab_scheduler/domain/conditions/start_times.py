@@ -7,7 +7,7 @@ from refab_common.indexes import Indexes
 from refab_common.units import format_duration, format_time
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.jobs.store import JobStore
-from refab_scheduler.domain.model.jobs import JobRecord, Submission
+from refab_scheduler.domain.model.jobs import JobRecord, Submission, indexes_of
 from refab_scheduler.domain.timers import Timers
 
 
@@ -24,8 +24,8 @@ class StartTimes:
         """The submissions that are past their `start_by`, and have jobs that could not be cancelled at once."""
 
     def next_deadline(self) -> float | None:
-        begin, start_by = self._begin_timers.next(), self._start_by_timers.next()
-        return start_by if begin is None else begin if start_by is None else min(begin, start_by)
+        deadlines = (self._begin_timers.next(), self._start_by_timers.next())
+        return min((at for at in deadlines if at is not None), default=None)
 
     def check(self, start_by: float | None) -> None:
         if start_by is not None and start_by <= self._core.now:
@@ -89,11 +89,11 @@ class StartTimes:
         on_workers = [job for job in records if job.is_active and not has_started(job)]
         if not submission.spec.gang:  # Other members of a gang may have started, so none can be taken back.
             self._allocations.recall(job for job in on_workers if not job.recalled)
-        in_doubt = self._store.held_by_restore(submission)
-        started = Indexes.of((job.index, job.index) for job in records if has_started(job))
+        held_by_restore = self._store.held_by_restore(submission)
+        started = indexes_of(job for job in records if has_started(job))
         reason = Reason(code="start-by-passed", message=f"it had not started by {format_time(start_by)}")
-        self._store.cancel(submission, submission.indexes - started - in_doubt, reason)
-        return not (on_workers or in_doubt)
+        self._store.cancel(submission, submission.indexes - started - held_by_restore, reason)
+        return not (on_workers or held_by_restore)
 
 
 def has_started(job: JobRecord) -> bool:

@@ -13,18 +13,18 @@ def with_default_memory(spec: JobSpec, memory_per_cpu: str | None) -> tuple[JobS
     """Gives the operator's default to a script that names no memory. Returns the spec, and any warning."""
     if not spec.tasks or spec.tasks.memory_per != "default":
         return spec, []
-    is_named_since = spec.exclusive or spec.memory_bytes != JobSpec.model_fields["memory_bytes"].default
-    if memory_per_cpu and not is_named_since:
+    # An option on the command line, such as `--memory`, may have given the job what its script lacks.
+    is_overridden = spec.exclusive or spec.memory_bytes != JobSpec.model_fields["memory_bytes"].default
+    if memory_per_cpu and not is_overridden:
         tasks = spec.tasks.model_copy(update={"memory_per": "cpu"})
-        return spec.model_copy(
-            update={"tasks": tasks, "memory_bytes": ceil(spec.cpus * parse_size(memory_per_cpu))}
-        ), []
+        memory_bytes = ceil(spec.cpus * parse_size(memory_per_cpu))
+        return spec.model_copy(update={"tasks": tasks, "memory_bytes": memory_bytes}), []
     warning = (
         f"the script names no memory, so its job gets {size_argument(spec.memory_bytes)}; add --mem, "
         "or have the operator set REFAB_DEFAULT_MEMORY_PER_CPU"
     )
     tasks = spec.tasks.model_copy(update={"memory_per": "node"})
-    return spec.model_copy(update={"tasks": tasks}), [] if is_named_since else [warning]
+    return spec.model_copy(update={"tasks": tasks}), [] if is_overridden else [warning]
 
 
 def with_all_gpus(spec: JobSpec, nodes: Iterable[Node]) -> tuple[JobSpec, list[str]]:

@@ -39,6 +39,7 @@ class ImageFileRead(Notice, wire_type="image-file-read"):
     error: Annotated[str, Sensitive.MESSAGE] = ""
 
 
+@dataclass(eq=False, repr=False)
 class ImageReads:
     """The part of the scheduler that gets a submission its image from the file in `spec.image_path`.
 
@@ -46,10 +47,9 @@ class ImageReads:
     One read serves all the jobs of an array. If it fails, the jobs are held, and a release starts another read.
     """
 
-    def __init__(self, core: Core, store: JobStore, plugins: Plugins) -> None:
-        self._core = core
-        self._store = store
-        self._plugins = plugins
+    _core: Core
+    _store: JobStore
+    _plugins: Plugins
 
     def start(self, submission: Submission) -> None:
         """Start a read, unless one is under way."""

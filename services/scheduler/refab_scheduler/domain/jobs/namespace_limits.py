@@ -73,14 +73,12 @@ class NamespaceLimits:
 
     def must_wait_for_room(self, name: str, jobs: int) -> bool:
         """Whether so many jobs fit only after others have ended. It is False if they can never fit."""
-        namespace = self._namespaces.by_name.get(name)
-        most = namespace.max_queued_jobs if namespace else None
+        most = self._namespaces.max_queued_jobs(name)
         return most is not None and jobs <= most < self._namespaces.queued_jobs(name) + jobs
 
     def check_room(self, name: str, jobs: int) -> None:
         """Refuses so many more unfinished jobs if the namespace would then have too many."""
-        namespace = self._namespaces.by_name.get(name)
-        most = namespace.max_queued_jobs if namespace else None
+        most = self._namespaces.max_queued_jobs(name)
         queued = self._namespaces.queued_jobs(name)
         if most is not None and queued + jobs > most:
             advice = "submit fewer at once" if jobs > most else "wait until some have ended, cancel some"

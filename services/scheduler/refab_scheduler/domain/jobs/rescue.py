@@ -21,7 +21,7 @@ from refab_scheduler.domain.jobs.namespace_limits import NamespaceLimits
 from refab_scheduler.domain.jobs.specs import same_jobs
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.model.job_states import FinalState
-from refab_scheduler.domain.model.jobs import JobRecord, Submission
+from refab_scheduler.domain.model.jobs import JobRecord, Submission, indexes_of
 
 JOBS_AT_ONCE = 1024
 ROUND_SECONDS = 3600
@@ -125,8 +125,10 @@ class Rescues:
         archived = [job_json.validate_json(body) for _, body in command.jobs]
         self._set_options(submission, command, _take_back_changes(submission, command, archived))
         for ended, (state, body) in zip(archived, command.jobs, strict=True):
-            history = (ended.attempts, ended.earlier_attempts, ended.earlier_checkpoint)
-            jobs.append(JobRecord(ended.id, submission.id, ended.index, *history, state=cast(FinalState, state)))
+            job = JobRecord(ended.id, submission.id, ended.index, ended.attempts, state=cast(FinalState, state))
+            job.earlier_attempts = ended.earlier_attempts
+            job.earlier_checkpoint = ended.earlier_checkpoint
+            jobs.append(job)
             self._core.archive("jobs", submission=submission.id, position=ended.index, state="pending", body=body)
         self._store.revive(submission, dropped, jobs)
         return len(dropped) + len(jobs)
@@ -147,8 +149,8 @@ def _take_back_changes(submission: Submission, command: RescueJobs, archived: li
     """Gives archived jobs the updates again that they ended with. Returns the indexes of all the rescued jobs."""
     for changes, jobs in groupby(archived, lambda job: job.changes):
         if changes:
-            submission.change_specs(Indexes.of((job.index, job.index) for job in jobs), changes)
-    return _dropped(submission, command) | Indexes.of((job.index, job.index) for job in archived)
+            submission.change_specs(indexes_of(jobs), changes)
+    return _dropped(submission, command) | indexes_of(archived)
 
 
 def with_archived_jobs(command: RescueJobs, last_index: int, is_gang: bool, archive: Archive) -> RescueJobs:

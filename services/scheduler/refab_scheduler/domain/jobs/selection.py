@@ -36,21 +36,10 @@ def select_jobs(
     for submission in sorted(matching, key=lambda one: one.id):
         indexes = submission.indexes if index is None else Indexes.one(index)
         if filter.state:
-            indexes &= _in_states(store, submission, filter.state)
+            records = store.records_of[submission.id].values()
+            indexes &= submission.in_states(filter.state, records) - submission.dropped
         if indexes:
             if len(jobs) == limit:
                 return Selection(jobs, jobs[-1][0].id)
             jobs.append((submission, indexes))
     return Selection(jobs, None)
-
-
-def _in_states(store: JobStore, submission: Submission, states: Collection[str]) -> Indexes:
-    """The jobs that `refab jobs` shows in one of these states."""
-    active = (job for job in store.records_of[submission.id].values() if job.is_active)
-    wanted = (job for job in active if ("running" if job.state == "running" else "pending") in states)
-    indexes = Indexes.of((job.index, job.index) for job in wanted)
-    if "pending" in states:
-        indexes |= submission.waiting | submission.deferred
-    if "held" in states:
-        indexes |= submission.held
-    return indexes

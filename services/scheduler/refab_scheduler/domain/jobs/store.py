@@ -129,7 +129,7 @@ class JobStore:
         if not records:
             return []
         if len(indexes) > len(records):
-            indexes &= Indexes.of((index, index) for index in records)
+            indexes &= indexes_of(records.values())
         return [records[index] for index in indexes if index in records]
 
     def record(self, submission: Submission, index: int, state: JobState) -> JobRecord:
@@ -153,6 +153,8 @@ class JobStore:
         return not (index in submission.waiting or index in submission.deferred or (job and job.is_active))
 
     def hold_reason(self, submission: Submission, index: int) -> Reason:
+        if (job := self.records_of[submission.id].get(index)) and job.reason:
+            return job.reason
         if submission.image_read and index in submission.image_read.held:
             return submission.image_read.hold_reason
         return RESTORED if index in self.held_by_restore(submission) else submission.hold_reason
@@ -321,7 +323,7 @@ class JobStore:
             self.move(submission, part, state, "cancelled")
             cancelled |= part
         recorded = self.records_among(submission, cancelled)
-        if unrecorded := cancelled - Indexes.of((job.index, job.index) for job in recorded):
+        if unrecorded := cancelled - indexes_of(recorded):
             submission.dropped |= unrecorded
             if own_reason:
                 submission.drop_reasons = [*(submission.drop_reasons or ()), (own_reason, unrecorded)]
@@ -413,7 +415,7 @@ class JobStore:
             job.move_to("new")
             self.records_of[submission.id][job.index] = job
             self.save_job(job)
-        self._enqueue_or_defer(submission, dropped | Indexes.of((job.index, job.index) for job in jobs), "new")
+        self._enqueue_or_defer(submission, dropped | indexes_of(jobs), "new")
 
 
 def check_index(submission: Submission, index: int | None) -> None:

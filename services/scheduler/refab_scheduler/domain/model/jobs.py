@@ -5,7 +5,7 @@ The names of the fields are their keys in the database. A field that was renamed
 `Sensitive` marks a field that a redacted export replaces or leaves out.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from functools import lru_cache
 from pathlib import PurePosixPath
@@ -184,7 +184,7 @@ class Submission:
 
     @property
     def indexes(self) -> Indexes:
-        return Indexes.parse(self.spec.indexes or "0")
+        return all_indexes(self.spec)
 
     @property
     def unfinished(self) -> int:
@@ -238,6 +238,17 @@ class Submission:
             self.drop_reasons = [*(self.drop_reasons or ()), (self.cancel_reason, earlier)]
         self.broken = reason
 
+    def in_states(self, states: Container[str], records: Iterable["JobRecord"]) -> Indexes:
+        """The jobs outside the archive that users see in one of these states. `records` are those of its jobs."""
+        active = [job for job in records if job.is_active]
+        by_state = {
+            "pending": self.waiting | self.deferred | indexes_of(job for job in active if job.state != "running"),
+            "running": indexes_of(job for job in active if job.state == "running"),
+            "held": self.held,
+            "cancelled": self.dropped,
+        }
+        return Indexes.of(part for state, indexes in by_state.items() if state in states for part in indexes.ranges)
+
     @property
     def waits_since(self) -> float:
         """The time before its `begin` does not count as waiting, or the job would then overtake all others."""
@@ -282,9 +293,18 @@ class AttemptRecord:
 
     @classmethod
     def from_exit(cls, event: JobExited, started_at: float | None) -> Self:
-        measured = (event.peak_memory_bytes, event.stdout_bytes, event.stderr_bytes)
-        ending = (event.at, event.outcome, event.exit_code)
-        return cls(event.node, started_at, *ending, *measured, usage=event.usage, call_result=event.call_result)
+        return cls(
+            event.node,
+            started_at,
+            ended_at=event.at,
+            outcome=event.outcome,
+            exit_code=event.exit_code,
+            peak_memory_bytes=event.peak_memory_bytes,
+            stdout_bytes=event.stdout_bytes,
+            stderr_bytes=event.stderr_bytes,
+            usage=event.usage,
+            call_result=event.call_result,
+        )
 
     @property
     def seconds(self) -> float:
@@ -376,3 +396,8 @@ class JobRecord:
 
 def indexes_of(jobs: Iterable[JobRecord]) -> Indexes:
     return Indexes.of((job.index, job.index) for job in jobs)
+
+
+def all_indexes(spec: JobSpec) -> Indexes:
+    """A single job has the index 0."""
+    return Indexes.parse(spec.indexes or "0")

@@ -72,7 +72,7 @@ class AllocationRecord:
 
 @dataclass(slots=True, eq=False)
 class LiveAllocation:
-    """Resources on one node that run jobs of one shape, one after another. Only the `AllocationTable` changes it."""
+    """A share of one node that runs jobs of one shape, one after another. Only the `AllocationTable` changes it."""
 
     id: str
     resources: Allocation

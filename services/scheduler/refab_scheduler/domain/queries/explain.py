@@ -278,9 +278,8 @@ class Explainer:
         cycle = self._new_cycle(queue, shape)
         with suppress(Vetoed):
             is_blocked = self._cycles.filter(cycle, self._cluster.removed_rows(), filters=lasting)
-            nodes = (
-                () if is_blocked else zip((host.node for host in self._cluster.hosts), cycle.room.tolist(), strict=True)
-            )
+            hosts = () if is_blocked else self._cluster.hosts
+            nodes = ((host.node, int(cycle.room[host.row])) for host in hosts)
             rooms = [(node, room) for node, room in nodes if room > 0 and node.disk_bytes >= (shape.disk_bytes or 0)]
             namespace = self._cluster.namespace(shape.namespace)
             if commands := commands_to_restore(shape, rooms, list(self._cluster.images()), namespace):

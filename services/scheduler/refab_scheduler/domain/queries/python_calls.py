@@ -8,7 +8,7 @@ from refab_common.errors import Forbidden, Refused
 from refab_common.indexes import Indexes
 from refab_scheduler.domain.jobs.archive import Archive
 from refab_scheduler.domain.jobs.store import JobStore
-from refab_scheduler.domain.model.jobs import Submission
+from refab_scheduler.domain.model.jobs import Submission, indexes_of
 
 MOST_CALLS = 500
 MOST_RANGES = 100
@@ -33,8 +33,8 @@ class CallQuery:
             if submission := store.submissions.get(str(number)):
                 self._check(submission)
                 self._note_started(number, wanted)
-                active = (job.index for job in store.records_of[number].values() if job.is_active)
-                wanted = wanted - submission.waiting - submission.deferred - Indexes.of((at, at) for at in active)
+                active = indexes_of(job for job in store.records_of[number].values() if job.is_active)
+                wanted = wanted - submission.waiting - submission.deferred - active
             if wanted:
                 self._settled[number] = wanted
 
@@ -54,7 +54,7 @@ class CallQuery:
 
     def _note_started(self, number: int, wanted: Indexes) -> None:
         records = self._store.records_of[number].values()
-        started = wanted & Indexes.of((job.index, job.index) for job in records if job.state == "running")
+        started = wanted & indexes_of(job for job in records if job.state == "running")
         if started and number in self._query.running:
             started -= Indexes.parse(self._query.running[number])
         if started:
@@ -81,8 +81,7 @@ class CallQuery:
         rows = {row.position: row for row in archive.jobs([number], (number, indexes[0] - 1), None, len(indexes))}
         for index in indexes:
             if index in submission.held:
-                job = self._store.records_of[number].get(index)
-                reason = (job and job.reason) or self._store.hold_reason(submission, index)
+                reason = self._store.hold_reason(submission, index)
                 yield SettledCall(id=number, index=index, state="held", reason=_shortened(reason))
             elif index in submission.dropped:
                 yield SettledCall(id=number, index=index, state="cancelled", reason=submission.drop_reason(index))

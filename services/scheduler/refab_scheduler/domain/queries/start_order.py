@@ -1,6 +1,6 @@
 """Lists the unfinished jobs in the order in which they have started or will start."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from operator import attrgetter
@@ -13,7 +13,7 @@ from refab_common.indexes import Indexes
 from refab_common.submission.job_size import json_bytes, shortened
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.jobs.store import JobStore
-from refab_scheduler.domain.model.jobs import JobRecord, Submission
+from refab_scheduler.domain.model.jobs import JobRecord, Submission, indexes_of
 from refab_scheduler.domain.model.queues import Queue, Rank
 from refab_scheduler.domain.queries.views import JobViews
 from refab_scheduler.domain.queues.order import QueueOrder
@@ -94,19 +94,18 @@ class StartOrder:
         active = [job for job in self._store.records_of[submission.id].values() if job.is_active]
         if running := [job for job in active if job.state == "running"]:
             first_start = min(job.started_at or 0 for job in running)
-            yield Group(Section.RUNNING, (first_start, submission.id), submission, _indexes(running), tuple(running))
+            yield Group(Section.RUNNING, (first_start, submission.id), submission, indexes_of(running), tuple(running))
         if others := [job for job in active if job.state != "running"]:
             first_ticket = min(job.ticket for job in others)
-            yield Group(Section.ASSIGNED, (first_ticket, submission.id), submission, _indexes(others), tuple(others))
+            yield Group(Section.ASSIGNED, (first_ticket, submission.id), submission, indexes_of(others), tuple(others))
         if submission.held:
             yield Group(Section.HELD, (submission.id,), submission, submission.held)
 
     def _deferred(self) -> Iterator[Group]:
         """They are ranked by their begin time, and a job comes after the deferred jobs that it waits for."""
         earliest: dict[int, float] = {}
-        for submission in sorted(
-            (one for one in self._store.submissions.values() if one.deferred), key=attrgetter("id")
-        ):
+        deferred = (one for one in self._store.submissions.values() if one.deferred)
+        for submission in sorted(deferred, key=attrgetter("id")):
             parents = (parse_job_id(condition.partition(":")[2])[0] for condition in submission.spec.after)
             earliest[submission.id] = max([submission.waits_since, *(earliest.get(parent, 0) for parent in parents)])
             yield Group(Section.DEFERRED, (earliest[submission.id], submission.id), submission, submission.deferred)
@@ -138,10 +137,6 @@ def _matches(group: Group, query: ListQueue) -> bool:
     submission = group.submission
     is_owned = query.user in (None, submission.owner) and query.namespace in (None, submission.namespace)
     return is_owned and (query.name is None or query.name == submission.name)
-
-
-def _indexes(jobs: Iterable[JobRecord]) -> Indexes:
-    return Indexes.of((job.index, job.index) for job in jobs)
 
 
 def _short_text(indexes: Indexes) -> str:

@@ -28,7 +28,7 @@ from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.jobs.archive import Archive, ArchivedJob
 from refab_scheduler.domain.jobs.rescue import Rescues, with_archived_jobs
 from refab_scheduler.domain.jobs.store import JobStore, check_index
-from refab_scheduler.domain.model.jobs import AttemptRecord, JobRecord, Submission
+from refab_scheduler.domain.model.jobs import AttemptRecord, JobRecord, Submission, indexes_of
 from refab_scheduler.domain.queries.explain import AWAITING_GANG, Explainer
 from refab_scheduler.domain.queries.pages import fill_attempt_page, fill_page, merge_pages, position
 
@@ -88,11 +88,9 @@ class ArchiveViews:
         return [record.view(at) for at, record in enumerate(records, numbers.stop - len(records))]
 
     def with_all_attempts(self, job: Job) -> Job:
-        return (
-            job.with_earlier(self.earlier_attempts(job, range(1, job.attempt_count + 1)))
-            if job.earlier_attempts
-            else job
-        )
+        if not job.earlier_attempts:
+            return job
+        return job.with_earlier(self.earlier_attempts(job, range(1, job.attempt_count + 1)))
 
     def matches(self, submission: Submission, query: ListJobs) -> bool:
         is_owned = query.user in (None, submission.owner) and query.namespace in (None, submission.namespace)
@@ -125,7 +123,7 @@ class ArchiveViews:
             for submission in submissions:
                 indexes = Indexes.one(0) if submission.id in folded else self._unarchived(submission, query.states)
                 if query.tried:  # Only the jobs that have been given to a worker are wanted.
-                    indexes &= Indexes.of((index, index) for index in self._records(submission))
+                    indexes &= indexes_of(self._records(submission).values())
                 seen = Indexes(((0, after[1]),)) if submission.id == after[0] else Indexes()
                 yield from ((submission.id, index, None, None) for index in indexes - seen)
 
@@ -141,16 +139,7 @@ class ArchiveViews:
 
     def _unarchived(self, submission: Submission, states: Sequence[State] | None) -> Indexes:
         """The jobs that have no row in the archive and are in one of those states, or in any."""
-        active = [job for job in self._records(submission).values() if job.is_active]
-        not_running = Indexes.of((job.index, job.index) for job in active if job.state != "running")
-        by_state = {
-            "pending": submission.waiting | submission.deferred | not_running,
-            "running": Indexes.of((job.index, job.index) for job in active if job.state == "running"),
-            "held": submission.held,
-            "cancelled": submission.dropped,
-        }
-        wanted = (indexes for state, indexes in by_state.items() if state in (states or STATES))
-        return Indexes.of(part for indexes in wanted for part in indexes.ranges)
+        return submission.in_states(states or STATES, self._records(submission).values())
 
     def _array(self, submission: Submission) -> Job:
         """An array as one job, with the reason of the first of its jobs that is in the array's state."""
@@ -226,8 +215,7 @@ class JobViews(ArchiveViews):
         if index in submission.deferred:
             return _job(submission, index, "pending", self.reasons.outside_queue(submission, index), job)
         if index in submission.held:
-            reason = (job and job.reason) or self._store.hold_reason(submission, index)
-            return _job(submission, index, "held", reason, job)
+            return _job(submission, index, "held", self._store.hold_reason(submission, index), job)
         return super()._unarchived_job(submission, index)
 
     def _node_of(self, member: JobRecord) -> str:

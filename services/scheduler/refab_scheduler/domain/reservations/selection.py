@@ -197,9 +197,8 @@ class ResourceSelector:
     # What other reservations hold
 
     def _others_on(self, node: str, start: float, end: float) -> list[AdvanceReservation]:
-        return [
-            one for one in self.index.by_node.get(node, []) if one.name != self.spec.name and one.overlaps(start, end)
-        ]
+        on_node = self.index.by_node.get(node, [])
+        return [one for one in on_node if one.name != self.spec.name and one.overlaps(start, end)]
 
     def _conflict(self, device: BookedDevice, chosen: Sequence[BookedDevice], start: float, end: float) -> str | None:
         others = self._others_on(device.node, start, end)

@@ -26,14 +26,13 @@ from refab_scheduler.domain.jobs.selection import select_jobs
 from refab_scheduler.domain.jobs.specs import SameJobs
 from refab_scheduler.domain.jobs.store import JobStore
 from refab_scheduler.domain.jobs.workflows import WorkflowJobs
-from refab_scheduler.domain.model.jobs import JobRecord, Submission
+from refab_scheduler.domain.model.jobs import JobRecord, Submission, all_indexes, indexes_of
 from refab_scheduler.domain.queues.order import QueueOrder
 from refab_scheduler.domain.updates.targets import (
     Targets,
     changes_for_running,
     describe_results,
     find_targets,
-    indexes_of,
 )
 from refab_scheduler.domain.updates.time_limits import TimeLimits
 
@@ -133,7 +132,7 @@ class JobUpdates:
                 self._namespaces.check(example.namespace)
                 self._check_limits(example.namespace, [example.spec], request.changes)
                 shape = Shape.of(example.spec, nodes.owner, example.namespace)
-                warnings += self._plugins.admit(PluginSubmission(example.spec, shape, _size_of(example.spec.indexes)))
+                warnings += self._plugins.admit(PluginSubmission(example.spec, shape, len(all_indexes(example.spec))))
         if "time_limit" in for_running.values:
             on_workers = [job for one in targets for job in one.running if job.allocation_id]
             related = {one.submission.id for one in targets}
@@ -229,7 +228,3 @@ def _check_states(request: UpdateJobs, targets: Sequence[Targets]) -> None:
             f"{subject} is running or being started, so {flags_of(fixed)} cannot change; only --time and "
             f"--name can. To change the rest, stop it with `refab hold --stop {id}`, update it and release it"
         )
-
-
-def _size_of(indexes: str | None) -> int:
-    return len(Indexes.parse(indexes or "0"))

@@ -9,7 +9,7 @@ from refab_common.indexes import Indexes
 from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.jobs.admission import flags_of
 from refab_scheduler.domain.jobs.store import JobStore
-from refab_scheduler.domain.model.jobs import JobRecord, Submission
+from refab_scheduler.domain.model.jobs import JobRecord, Submission, indexes_of
 
 CHANGEABLE_WHILE_RUNNING = ("time_limit", "name")
 LONGEST_ID_LIST = 500
@@ -48,10 +48,6 @@ def find_targets(store: JobStore, allocations: AllocationTable, submission: Subm
             targets.running.append(job)
     targets.ended = indexes - targets.waiting - indexes_of(targets.to_recall) - indexes_of(targets.running)
     return targets
-
-
-def indexes_of(jobs: Sequence[JobRecord]) -> Indexes:
-    return Indexes.of((job.index, job.index) for job in jobs)
 
 
 def changes_for_running(request: UpdateJobs) -> SpecChanges:
