@@ -71,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
         prog="python -m benchmarks",
         description=__doc__,
         epilog="workloads:\n"
-        + "".join(f"  {name:12}{workload.__doc__}\n" for name, workload in WORKLOADS.items())
+        + "".join(f"  {name:16}{workload.__doc__}\n" for name, workload in WORKLOADS.items())
         + "\nThe exit status is 1 if some work failed. A missed target does not change it.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
