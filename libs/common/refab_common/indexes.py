@@ -5,7 +5,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import takewhile
+from itertools import accumulate
 from operator import itemgetter
 from typing import Self
 
@@ -72,14 +72,6 @@ class Indexes:
                 return type(self)(self.ranges[:at] + head), type(self)(((first + count, last), *self.ranges[at + 1 :]))
             count -= last - first + 1
         return self, type(self)()
-
-    def position(self, index: int) -> int:
-        """How many of the indexes are below this one."""
-        return sum(min(last + 1, index) - first for first, last in takewhile(lambda one: one[0] < index, self.ranges))
-
-    def at_position(self, position: int) -> int:
-        """The index that has this many below it."""
-        return self.take(position + 1)[0].ranges[-1][1]
 
     def __or__(self, other: Self) -> Self:
         before, near, after = self._split_around(other)
@@ -158,3 +150,29 @@ class Indexes:
             following += step
             at += 1
         return range(start, following, step)
+
+
+class Positions:
+    """Converts between an array's indexes and their positions, which count from 0. In `1,5-9`, index 6 has position 2.
+
+    A list of jobs needs the position of each, so a conversion does not visit all the ranges.
+    """
+
+    def __init__(self, indexes: Indexes) -> None:
+        self._ranges = indexes.ranges
+        self._range_positions = list(accumulate((last - first + 1 for first, last in indexes.ranges), initial=0))
+
+    @classmethod
+    @lru_cache(16)
+    def parse(cls, text: str) -> Self:
+        return cls(Indexes.parse(text))
+
+    def position_of(self, index: int) -> int:
+        """An index that is not in the array gets the position of the next one that is."""
+        at = bisect_left(self._ranges, index, key=_last)
+        within_range = max(0, index - self._ranges[at][0]) if at < len(self._ranges) else 0
+        return self._range_positions[at] + within_range
+
+    def index_at(self, position: int) -> int:
+        at = bisect_right(self._range_positions, position) - 1
+        return self._ranges[at][0] + position - self._range_positions[at]

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from refab_common.errors import BadInput
-from refab_common.indexes import MAX_INDEX, Indexes
+from refab_common.indexes import MAX_INDEX, Indexes, Positions
 
 sets = st.sets(st.integers(0, 30))
 
@@ -32,6 +32,14 @@ def test_operators_agree_with_sets(left: set[int], right: set[int]) -> None:
 def test_take_splits_off_the_lowest(members: set[int], count: int) -> None:
     lowest = set(sorted(members)[:count])
     assert indexes(members).take(count) == (indexes(lowest), indexes(members - lowest))
+
+
+@given(sets)
+def test_positions_agree_with_a_sorted_list(members: set[int]) -> None:
+    positions = Positions(indexes(members))
+    assert [positions.index_at(position) for position in range(len(members))] == sorted(members)
+    for index in range(33):
+        assert positions.position_of(index) == sum(member < index for member in members)
 
 
 @given(sets.filter(bool))

@@ -4,8 +4,10 @@ import pytest
 
 from refab_common.contracts import events
 from refab_common.contracts.jobs import FIRST_SLURM_ID_OF_ARRAYS
+from refab_common.contracts.requests.scheduler import ListJobs
 from refab_common.contracts.restoring import RESTORATION, Restoration
 from refab_common.errors import BadInput
+from support.counting import calls_made_by
 
 
 def slurm_ids(cluster, array, indexes):
@@ -49,3 +51,13 @@ def test_a_worker_gets_the_slurm_id_in_place_of_its_placeholder(cluster):
 def test_the_placeholder_is_refused_where_it_would_not_be_filled_in(cluster):
     with pytest.raises((BadInput, ValueError), match="unknown placeholder"):
         cluster.submit(stdout="{slurm_id}.txt")
+
+
+def test_listing_a_job_costs_no_more_in_an_array_with_many_separate_indexes(cluster):
+    def calls_for_last_page(size):
+        array = cluster.submit(array=f"1-{2 * size}:2", hold=True)
+        query = ListJobs(job=array, after=f"{array}.{2 * size - 200}", limit=100)
+        assert len(cluster.views.page(query).jobs) == 100
+        return calls_made_by(lambda: cluster.views.page(query))
+
+    assert calls_for_last_page(2000) < 2 * calls_for_last_page(200)

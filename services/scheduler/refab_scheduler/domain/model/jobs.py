@@ -20,7 +20,7 @@ from refab_common.contracts.jobs import FIRST_SLURM_ID_OF_ARRAYS, Attempt, JobSp
 from refab_common.contracts.jobs.changes import NO_CHANGES, SpecChanges
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.contracts.usage import Usage, profile_of
-from refab_common.indexes import Indexes
+from refab_common.indexes import Indexes, Positions
 from refab_common.job_options.updatable import SHARED_FIELDS
 from refab_scheduler.domain.model.job_states import TRANSITIONS, IllegalTransition, JobState
 
@@ -218,12 +218,16 @@ class Submission:
     def cancel_reason(self) -> Reason:
         return self.broken or Reason(code="cancelled", message=f"cancelled by {self.changed_by}")
 
+    @property
+    def _positions(self) -> Positions:
+        return Positions.parse(self.spec.indexes or "0")
+
     def slurm_id(self, index: int) -> int:
-        return self.first_slurm_id + self.indexes.position(index) if self.first_slurm_id else self.id
+        return self.first_slurm_id + self._positions.position_of(index) if self.first_slurm_id else self.id
 
     def job_with_slurm_id(self, slurm_id: int) -> str | None:
         if self.first_slurm_id and 0 <= slurm_id - self.first_slurm_id < self.size:
-            return self.job_id(self.indexes.at_position(slurm_id - self.first_slurm_id))
+            return self.job_id(self._positions.index_at(slurm_id - self.first_slurm_id))
         return None
 
     def drop_reason(self, index: int) -> Reason:
