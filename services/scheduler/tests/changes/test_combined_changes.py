@@ -99,6 +99,16 @@ def test_a_requeue_is_no_reason_to_give_up_on_a_job_that_started_in_time(cluster
     assert len(cluster.running()) == 2
 
 
+def test_a_cancelled_job_keeps_the_name_of_its_canceller_when_someone_else_changes_its_array(cluster):
+    array = cluster.submit(array="1-3", begin=cluster.now + 100)
+    ask(cluster, "cancel", f"{array}.1")
+    cluster.change("hold", f"{array}.2")
+    cluster.change("cancel", f"{array}.3")
+    restart_everything(cluster)
+    messages = [cluster.job(f"{array}.{index}").reason.message for index in (1, 2, 3)]
+    assert messages == ["cancelled by ann", "held by user", "cancelled by user"]
+
+
 def test_a_job_is_moved_into_a_reservation_and_out_of_it(cluster):
     cluster.add_reservation("class", cluster.now + 100, 1000, nodes=["n2"])
     moved_in = cluster.submit(begin=cluster.now + 50, time_limit=500)

@@ -51,7 +51,7 @@ class JobActions:
     def cancel(self, submission: Submission, indexes: Indexes, user: str, reason: Reason | None = None) -> int:
         """Returns how many jobs it cancels. Without a `reason`, they are shown as cancelled by the user."""
         active = self._store.active_among(submission, indexes)
-        submission.set_broken(reason)
+        submission.set_cancel_reason(user, reason)
         self._request("cancel", submission, active, user)
         self._allocations.recall([job for job in active if job.allocation_id], stop=True)
         return len(active) + self._store.cancel(submission, indexes)
@@ -72,7 +72,7 @@ class JobActions:
             self._request("hold", submission, [job for job in active if not job.requested_action], user)
 
     def _request(self, action: RequestedAction, submission: Submission, jobs: list[JobRecord], user: str) -> None:
-        submission.changed_by = user
+        submission.set_cancel_reason(user, submission.broken)
         self._store.save(submission)
         for job in jobs:
             job.requested_action = action

@@ -120,7 +120,7 @@ class Rescues:
             self._store.reopen(submission)
         if submission.spec.start_by is not None and submission.spec.start_by <= self._core.now:
             submission.spec = submission.spec.model_copy(update={"start_by": None})  # It would be cancelled at once.
-        submission.set_broken(None)
+        submission.set_cancel_reason(submission.changed_by, None)
         jobs = []
         archived = [job_json.validate_json(body) for _, body in command.jobs]
         self._set_options(submission, command, _take_back_changes(submission, command, archived))

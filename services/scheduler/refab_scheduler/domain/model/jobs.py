@@ -233,14 +233,15 @@ class Submission:
     def drop_reason(self, index: int) -> Reason:
         return next((reason for reason, indexes in self.drop_reasons or () if index in indexes), self.cancel_reason)
 
-    def set_broken(self, reason: Reason | None) -> None:
-        """Changes the reason for the jobs that are cancelled from now on. Those in `dropped` keep theirs."""
-        if reason == self.broken:
+    def set_cancel_reason(self, changed_by: str, broken: Reason | None) -> None:
+        """Sets the two fields that `cancel_reason` comes from. The jobs in `dropped` keep the reason that they have."""
+        if (changed_by, broken) == (self.changed_by, self.broken):
             return
         with_own_reasons = Indexes.of(part for _, indexes in self.drop_reasons or () for part in indexes.ranges)
         if earlier := self.dropped - with_own_reasons:
             self.drop_reasons = [*(self.drop_reasons or ()), (self.cancel_reason, earlier)]
-        self.broken = reason
+        self.changed_by = changed_by
+        self.broken = broken
 
     def in_states(self, states: Container[str], records: Iterable["JobRecord"]) -> Indexes:
         """The jobs outside the archive that users see in one of these states. `records` are those of its jobs."""
