@@ -54,7 +54,7 @@ def errors_at(place: SourceLine) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class ReadContext:
-    """Everything that a reader needs besides the file's text. An included file gets a changed copy."""
+    """The inputs of a reader besides the file's text. An included file gets a changed copy."""
 
     folder: Path
     """Where relative paths start."""

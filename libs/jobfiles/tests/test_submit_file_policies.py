@@ -58,8 +58,9 @@ def test_a_deferral_window_is_the_latest_start(read):
         ("periodic_remove = NumJobStarts > 10", None, 1),
         ("periodic_remove = MemoryUsage > 2 * RequestMemory", None, 1),
         (f"periodic_hold = {RUNS_FOR_LONG}", 7200, 0),
-        (f"periodic_hold = {RUNS_FOR_LONG}\nperiodic_release = NumJobStarts < 5", None, 1),
-        ("periodic_hold = RemoteUserCpu < 10", None, 1),
+        (f"periodic_hold = {RUNS_FOR_LONG}\nperiodic_release = NumJobStarts < 5", 7200, 1),
+        ("periodic_hold = MemoryUsage > RequestMemory", None, 1),
+        ("allowed_job_duration = 60\nallowed_execute_duration = 600", 60, 0),
     ],
 )
 def test_a_periodic_time_limit_is_honoured_and_a_clean_up_draws_a_warning(read, lines, time_limit, warnings):
@@ -79,6 +80,9 @@ def test_a_periodic_time_limit_is_honoured_and_a_clean_up_draws_a_warning(read, 
         "periodic_remove = NumJobStarts > 0",
         f"periodic_remove = ({HELD_FOR_LONG}) || Converged =?= true",
         f"periodic_remove = ({RUNS_FOR_LONG}) && RemoteUserCpu < 10",
+        "periodic_hold = true",
+        "periodic_hold = RemoteUserCpu < 10",
+        f"periodic_hold = ({RUNS_FOR_LONG}) && RemoteUserCpu < 10",
         "output_destination = osdf:///results/$(Process)",
         "cron_minute = 0",
         "remote_initialdir = /elsewhere",
@@ -87,6 +91,12 @@ def test_a_periodic_time_limit_is_honoured_and_a_clean_up_draws_a_warning(read, 
 def test_what_would_change_the_result_and_cannot_be_honoured_is_refused_with_its_line(read, line):
     with pytest.raises(BadInput, match=f"^given:2: {line.split()[0]}"):
         read(f"{ECHO}{line}\nqueue 2")
+
+
+@pytest.mark.parametrize(("key", "operands"), [("periodic_remove", 990), ("periodic_hold", 300), ("on_exit_hold", 249)])
+def test_a_long_chain_of_operators_is_refused_with_its_line(read, key, operands):
+    with pytest.raises(BadInput, match=f"^given:2: {key}"):
+        read(f"{ECHO}{key} = {'+'.join('a' * operands)}\nqueue")
 
 
 def test_an_input_that_refab_cannot_fetch_stops_the_submission(read):

@@ -206,8 +206,11 @@ class _DagReader:
             self._context.budget.add_text(STEP_BYTES * settings * len(self._drafts))
             return [draft for draft in self._drafts.values() if draft.keyword not in ("FINAL", "SPLICE")]
         if name not in self._drafts and name not in self._ignored_nodes:
-            raise BadInput(f"there is no node {name}{spelling_hint(name, list(self._drafts)[:5000])}")
+            raise BadInput(f"there is no node {name}{self._node_hint(name)}")
         return [self._drafts[name]] if name in self._drafts else []
+
+    def _node_hint(self, name: str) -> str:
+        return spelling_hint(name, list(self._drafts)[:5000])  # Comparing it with more names would take too long.
 
     def _enclosing_splice(self, name: str) -> _NodeDraft | None:
         """For a name such as `splice+node`, returns the splice."""
@@ -228,9 +231,10 @@ class _DagReader:
                 splice.inner_statements.append((place, keyword, " ".join([written, inner_name, *words[1:]])))
             case "PARENT", _ if "CHILD" in upper[1:-1]:
                 parents, children = words[: upper.index("CHILD")], words[upper.index("CHILD") + 1 :]
-                for name in (name for name in (*parents, *children) if name not in self._drafts):
-                    kind = "parent" if name in parents else "child"
-                    raise BadInput(f"the {kind} {name} is not a node{spelling_hint(name, list(self._drafts)[:5000])}")
+                for name in (*parents, *children):
+                    if name not in self._drafts:
+                        kind = "parent" if name in parents else "child"
+                        raise BadInput(f"the {kind} {name} is not a node{self._node_hint(name)}")
                 self._context.budget.add_edges(len(parents) * len(children))
                 for child in children:
                     self._drafts[child].parents |= dict.fromkeys(parents, place)

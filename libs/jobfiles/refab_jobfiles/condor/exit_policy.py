@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from refab_common.contracts.jobs.exit_rules import Ending, ExitRule
 from refab_common.errors import BadInput
-from refab_jobfiles.condor.expressions import Term, parse, value_of
+from refab_jobfiles.condor.expressions import Term, has_names, normal_text, parse, value_of
 
 LONGEST_EXPRESSION = 500
 MOST_CONSTANTS = 8
@@ -64,7 +64,7 @@ def parse_condition(text: str, is_on_hold: bool = False) -> Condition:
 
 def _name(term: Term) -> str:
     """Returns the attribute that the term stands for, or an empty text."""
-    text = str(term).lower().replace("my.", "")
+    text = normal_text(term)
     if text in ("(time() - enteredcurrentstatus)", "(currenttime - enteredcurrentstatus)"):
         return "secondsheld"
     return text if term.kind == "name" else ""
@@ -88,10 +88,6 @@ def _checked(term: Term, quantities: dict[str, str], constants: set[tuple[str, f
     if quantities is _QUANTITIES_ON_HOLD:
         known = "NumJobStarts, HoldReasonCode, ExitCode and (time() - EnteredCurrentStatus)"
     raise BadInput(f"Refab cannot evaluate {term}; it can compare {known} with constants, and join those with && or ||")
-
-
-def has_names(term: Term) -> bool:
-    return term.kind in ("name", "call") or any(isinstance(part, Term) and has_names(part) for part in term.parts)
 
 
 class ExitPolicy(NamedTuple):

@@ -7,7 +7,7 @@ is undefined. `MY.` before an attribute means the job's, and `TARGET.` the machi
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from refab_common.errors import BadInput
@@ -16,6 +16,8 @@ from refab_common.limits import check_count
 MOST_TOKENS = 20_000
 DEEPEST = 32
 """How many levels deep an expression may nest."""
+MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "=?=": "=?="}
+"""The comparison that holds once the two sides are swapped."""
 _LARGEST_INTEGER = 2**63
 
 _TOKEN = re.compile(
@@ -41,7 +43,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "string": lambda value: _text(value),
     "floor": math.floor,
     "ceiling": math.ceil,
-    "round": lambda value: round(value),
+    "round": round,
     "pow": lambda base, power: type(base + power)(math.pow(base, power)),
     "strcat": lambda *parts: "".join(map(_text, parts)),
     "max": lambda values: max((value for value in values if value is not None), default=None),
@@ -80,6 +82,26 @@ class Term(NamedTuple):
             case _, [operand]:
                 return f"{self.kind}{operand}"
         return f"({f' {self.kind} '.join(map(str, self.parts))})"
+
+
+def operands(term: Term, sign: str) -> Iterator[Term]:
+    """Yields the operands of a chain such as `a && b && c`. It uses no recursion, because a chain can be long."""
+    pending = [term]
+    while pending:
+        term = pending.pop()
+        if term.kind == sign:
+            pending += reversed(term.parts)
+        else:
+            yield term
+
+
+def has_names(term: Term) -> bool:
+    return term.kind in ("name", "call") or any(isinstance(part, Term) and has_names(part) for part in term.parts)
+
+
+def normal_text(term: Term) -> str:
+    """Writes the term in lower case and without `MY.`, so that two spellings of one attribute are equal."""
+    return str(term).lower().replace("my.", "")
 
 
 class _Parser:

@@ -93,7 +93,7 @@ class TaskBuilder(KeyReader):
         fields["cpus"] = fields.get("cpus") or None
         self._set("memory_bytes", "request_memory", self._number("request_memory", MIB))
         for key in ("allowed_job_duration", "allowed_execute_duration"):
-            self._set("time_limit", key, self._number(key))
+            self._limit_time(key, self._get(key, self._number(key)))
         if universe == "parallel":
             self._set("gang", "machine_count", self._number("machine_count"))
         self._set("priority", "priority", self._number("priority"))
@@ -138,19 +138,23 @@ class TaskBuilder(KeyReader):
             self._places["start_by"] = self._places["deferral_window"]
 
     def _periodic_policy(self) -> None:
-        """A hold only pauses a job, so a `periodic_hold` that Refab cannot honour draws no more than a warning."""
         for key in ("periodic_remove", "periodic_hold"):
             if not (policy := self._get(key, read_periodic_policy)):
                 continue
-            if key == "periodic_remove" and policy.others:
+            if policy.others:
                 advice = "for a time limit, write JobStatus == 2 && time() - EnteredCurrentStatus > SECONDS"
                 raise self._places[key].error(f"{key}: Refab cannot evaluate {policy.others[0]}; {advice}")
-            for condition in (*policy.clean_ups, *policy.others):
+            for condition in policy.clean_ups:
                 self._warn(key, f"Refab does not evaluate {condition}, so that part is ignored")
             if policy.time_limit and key == "periodic_hold" and self._get("periodic_release", _may_be_true):
-                self._warn(key, "Refab does not restart a job that runs for too long, so its time limit is ignored")
-            elif policy.time_limit:
-                self._fields["time_limit"] = min(policy.time_limit, self._fields.get("time_limit") or math.inf)
+                self._warn(key, "a job that reaches this time limit fails, and periodic_release does not restart it")
+            self._limit_time(key, policy.time_limit)
+
+    def _limit_time(self, key: str, seconds: float | None) -> None:
+        """Several keys can limit the time, and the shortest limit counts."""
+        if seconds is not None and seconds < self._fields.get("time_limit", math.inf):
+            self._fields["time_limit"] = seconds
+            self._places["time_limit"] = self._places[key]
 
     def _selectors(self, expression: str) -> list[str]:
         selectors, others = selectors_of(expression)
@@ -292,7 +296,8 @@ class TaskBuilder(KeyReader):
 
         It goes no higher than the submitter's folder. The returned function rewrites a path for the new folder.
         """
-        folder, fields = self._folder, self._fields
+        folder = self._folder
+        fields = self._fields
         for target in filter(_URL.match, targets):
             self._refuse("transfer_output_remaps", f"Refab does not send outputs to {target}; give a path")
         common_folder = Path(os.path.commonpath([folder, *(os.path.normpath(folder / target) for target in targets)]))

@@ -75,6 +75,8 @@ class KeyReader:
             return convert(text) if text else None
         except BadInput as error:
             raise place.error(f"{key}: {error}") from None
+        except RecursionError:  # A chain such as `a + b + ...` is parsed into a tree that is as deep as it is long.
+            raise place.error(f"{key}: the expression has too many operators in a row; shorten it") from None
 
     def _warn(self, key: str, message: str) -> None:
         self._described.warn(self._places.get(key, self._queue_line), f"{key}: {message}")

@@ -1,14 +1,12 @@
 """Sorts the alternatives of a `periodic_remove` or `periodic_hold` expression by what Refab can do with them."""
 
 import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from refab_common.errors import BadInput
-from refab_jobfiles.condor.exit_policy import LONGEST_EXPRESSION, has_names
-from refab_jobfiles.condor.expressions import Term, parse, value_of
+from refab_jobfiles.condor.exit_policy import LONGEST_EXPRESSION
+from refab_jobfiles.condor.expressions import MIRRORED, Term, has_names, normal_text, operands, parse, value_of
 
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "=?=": "=?="}
 _STATUSES = {"idle": 1, "running": 2, "held": 5}
 """The values of HTCondor's JobStatus that have names."""
 _RUN_TIME = re.compile(
@@ -21,13 +19,15 @@ _USAGE = ("memoryusage", "residentsetsize", "residentsetsize_raw", "imagesize", 
 
 
 class PeriodicPolicy(NamedTuple):
+    """The alternatives of one expression. Those that are not a time limit are kept as text, for messages."""
+
     time_limit: float | None
-    clean_ups: list[Term]
+    clean_ups: list[str]
     """These concern only a job that waits, is held, keeps restarting or overruns its request.
 
     A job that runs as its author expects never meets them, so it has the same result without them.
     """
-    others: list[Term]
+    others: list[str]
 
 
 class _Comparison(NamedTuple):
@@ -42,46 +42,36 @@ def read_periodic_policy(text: str) -> PeriodicPolicy:
     if len(text) > 4 * LONGEST_EXPRESSION:
         raise BadInput(f"the expression is over the limit of {4 * LONGEST_EXPRESSION} characters; shorten it")
     limits: list[float] = []
-    clean_ups: list[Term] = []
-    others: list[Term] = []
-    for alternative in _operands(parse(text), "||"):
+    clean_ups: list[str] = []
+    others: list[str] = []
+    for alternative in operands(parse(text), "||"):
         if not (has_names(alternative) or value_of(alternative, {})):
             continue
         if limit := _time_limit(alternative):
             limits.append(limit)
+        elif _is_clean_up(alternative):
+            clean_ups.append(str(alternative))
         else:
-            (clean_ups if _is_clean_up(alternative) else others).append(alternative)
+            others.append(str(alternative))
     return PeriodicPolicy(min(limits, default=None), clean_ups, others)
 
 
-def _operands(term: Term, sign: str) -> Iterator[Term]:
-    if term.kind != sign:
-        yield term
-        return
-    for part in term.parts:
-        yield from _operands(part, sign)
-
-
-def _text(term: Term) -> str:
-    return str(term).lower().replace("my.", "")
-
-
 def _comparison(term: Term) -> _Comparison:
-    if term.kind not in _MIRRORED:
+    if term.kind not in MIRRORED:
         return _Comparison("", "", None)
     left, right = term.parts
     sign = term.kind
-    if not has_names(left) or _text(right) in _USAGE:
-        left, right, sign = right, left, _MIRRORED[sign]
-    number = _STATUSES.get(_text(right)) if has_names(right) else value_of(right, {})
+    if not has_names(left) or normal_text(right) in _USAGE:
+        left, right, sign = right, left, MIRRORED[sign]
+    number = _STATUSES.get(normal_text(right)) if has_names(right) else value_of(right, {})
     return _Comparison(
-        _text(left), "==" if sign == "=?=" else sign, number if isinstance(number, int | float) else None
+        normal_text(left), "==" if sign == "=?=" else sign, number if isinstance(number, int | float) else None
     )
 
 
 def _time_limit(term: Term) -> float | None:
     """Reads a condition such as `JobStatus == 2 && time() - EnteredCurrentStatus > 3600`."""
-    comparisons = set(map(_comparison, _operands(term, "&&")))
+    comparisons = set(map(_comparison, operands(term, "&&")))
     is_running = _Comparison("jobstatus", "==", _STATUSES["running"])
     if len(rest := comparisons - {is_running}) != 1:
         return None

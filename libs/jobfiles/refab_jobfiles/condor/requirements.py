@@ -1,11 +1,10 @@
 """Turns the simple parts of a submit file's `requirements` into selectors on node labels."""
 
 import re
-from collections.abc import Iterator
 
 from refab_common.contracts.matching import GPU_CAPABILITY, GPU_CUDA, GPU_DRIVER, GPU_LABELS, GPU_MEMORY, Selector
 from refab_common.errors import BadInput
-from refab_jobfiles.condor.expressions import Term, parse
+from refab_jobfiles.condor.expressions import MIRRORED, Term, operands, parse
 
 _LABELS = {"arch": "arch", "opsys": "os", "machine": "node", "glibc": "glibc", "glibcversion": "glibc"}
 """Refab's label for each of HTCondor's attributes of a machine."""
@@ -25,8 +24,6 @@ GPU_BOUNDS = {
 """The label and the relation that each of these keys of a submit file stands for."""
 _ARCHITECTURES = {"intel": "i686", "arm64": "aarch64"}
 _RELATIONS = {"==": "=", "=?=": "=", "!=": "!=", "=!=": "!=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
-_MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
-"""The relation that holds once the two sides are swapped."""
 _COVERED_BY_REQUESTS = (
     "memory",
     "cpus",
@@ -43,7 +40,7 @@ _COVERED_BY_REQUESTS = (
 def selectors_of(expression: str, of_gpus: bool = False) -> tuple[list[str], list[str]]:
     """Returns the selectors, and the text of each condition that cannot be one. `of_gpus` is for `require_gpus`."""
     selectors, others = [], []
-    for term in _operands(parse(expression), "&&"):
+    for term in operands(parse(expression), "&&"):
         if selector := _selector(term, of_gpus):
             selectors.append(str(selector))
         elif term != Term("value", (True,)):
@@ -83,21 +80,10 @@ def gpu_selector(label: str, relation: str, wanted: object) -> Selector:
     return Selector.parse(f"{label}{relation}{text}")
 
 
-def _operands(term: Term, sign: str) -> Iterator[Term]:
-    """Yields the operands of a chain such as `a && b && c`. It uses no recursion, because a chain can be long."""
-    pending = [term]
-    while pending:
-        term = pending.pop()
-        if term.kind == sign:
-            pending += reversed(term.parts)
-        else:
-            yield term
-
-
 def _selector(term: Term, of_gpus: bool) -> Selector | None:
     """Returns the selector that means the same as the condition, if there is one."""
     if term.kind == "||":  # Only alternatives for one attribute, as in `Machine == "a" || Machine == "b"`.
-        alternatives = [_selector(alternative, of_gpus) for alternative in _operands(term, "||")]
+        alternatives = [_selector(alternative, of_gpus) for alternative in operands(term, "||")]
         equalities = [one for one in alternatives if one and one.relation == "="]
         if equalities != alternatives or len({one.key for one in equalities}) > 1:
             return None
@@ -110,7 +96,7 @@ def _selector(term: Term, of_gpus: bool) -> Selector | None:
     relation = _RELATIONS[term.kind]
     name, value = term.parts
     if name.kind == "value":
-        relation = _MIRRORED.get(relation, relation)
+        relation = MIRRORED.get(relation, relation)
         name, value = value, name
     if (name.kind, value.kind) != ("name", "value"):
         return None

@@ -26,7 +26,7 @@ from refab_jobfiles.sbatch.refusals import check_options
 from refab_jobfiles.sbatch.resources import ResourceReader
 from refab_jobfiles.sbatch.srun_calls import FAILING_FUNCTION, RUNNING_FUNCTION, has_only_plain_calls, names_srun
 from refab_jobfiles.sbatch.start_conditions import parse_dependencies, read_deadline
-from refab_jobfiles.sbatch.values import parse_count, parse_time_limit
+from refab_jobfiles.sbatch.values import parse_integer, parse_time_limit
 
 LONGEST_SCRIPT = 120_000
 """The script is sent in a variable, so that the job runs it as it was at submit time. That limits its size."""
@@ -151,9 +151,7 @@ class _TaskBuilder:
         self._set("hold", "hold", lambda _: True)
         self._set("rerun", "requeue", lambda _: True)
         self._set("rerun", "no-requeue", lambda _: False)
-        self._set(
-            "priority", "nice", lambda text: parse_count(text[1:]) if text[:1] == "-" else -parse_count(text or "100")
-        )
+        self._set("priority", "nice", lambda text: -parse_integer(text or "100"))
         self._set("append", "open-mode", _appends)
         fields["retry_output"] = None if fields.get("append") else "replace"
         self._set("comment", "comment", lambda text: text or None)

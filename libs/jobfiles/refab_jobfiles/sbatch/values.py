@@ -11,6 +11,10 @@ def parse_count(text: str) -> int:
     return int(text)
 
 
+def parse_integer(text: str) -> int:
+    return -parse_count(text[1:]) if text.startswith("-") else parse_count(text)
+
+
 def parse_time_limit(text: str) -> int | None:
     """Returns seconds, or None for no limit."""
     if text.lower() in ("unlimited", "infinite", "-1"):
