@@ -7,5 +7,4 @@ cluster-generic-cancel-cmd: cancel.py
 default-resources:
   mem_mb: 1024
   gpu: 0
-  runtime: 10080
 jobs: 1000

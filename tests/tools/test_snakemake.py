@@ -83,12 +83,13 @@ def messages_of(snakemake, exit_status):
 
 
 def test_rules_run_as_jobs_with_their_resources(local, start_snakemake, tmp_path):
+    local.client.set_namespace("default", max_time="1h")
     messages_of(start_snakemake("total"), 0)
     assert (tmp_path / "total").read_text() == "1 n1\n2 n1\n"
     jobs = local.client.jobs(name="part") + local.client.jobs(name="total")
     needs = [(job.spec.cpus, job.spec.memory_bytes // MIB, job.spec.functions) for job in jobs]
     assert needs == [(1, 1024, {}), (1, 1024, {}), (2, 700, {})]
-    assert jobs[-1].spec.time_limit == 300
+    assert [job.spec.time_limit for job in jobs] == [3600, 3600, 300]
 
 
 def test_a_rule_gets_its_fpga_functions(local, start_snakemake, tmp_path):
