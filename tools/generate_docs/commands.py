@@ -9,9 +9,6 @@ from pages import markdown_table, rewrite_section
 from refab_cli.groups import SECTIONS
 from refab_cli.job_flags import JobCommand
 from refab_cli.main import app
-from refab_common.submission.job_option_table import options_in
-
-JOB_KEYWORDS = {option.keyword for option in options_in("command")}
 
 
 def table() -> str:
@@ -29,7 +26,8 @@ def _rows(path: str, command: Any) -> Iterator[list[str]]:
     yield [f"`{' '.join([path, *arguments])}`", "", " ".join(command.help.split())]
     own = [one for one in command.params if one.help and not _is_json_flag(one)]
     if isinstance(command, JobCommand):
-        own = [one for one in own if one.name not in JOB_KEYWORDS]
+        keywords = {option.keyword for option in command.job_options or ()}
+        own = [one for one in own if one.name not in keywords]
         yield ["", "Job options", "See [job-options.md](job-options.md)."]
     for parameter in own:
         yield ["", f"`{_spelling(parameter)}`", _meaning(parameter)]

@@ -1,6 +1,5 @@
 """Follows jobs until they end: it draws progress, says why they wait, and copies their output."""
 
-import math
 import queue
 import shutil
 import sys
@@ -11,6 +10,7 @@ from contextlib import suppress
 
 from refab import Client, OutputLost, RefabError, Refused, Unreachable
 from refab.connection import WATCH_RETRY_TIMEOUT
+from refab.operations.jobs import deadline_after, seconds_until
 from refab_cli.interrupts import interruptible
 from refab_cli.output import format_bar, format_counts, notice
 from refab_common.contracts.requests.scheduler import Explanation, Progress
@@ -28,10 +28,10 @@ def wait_with_bar(client: Client, ids: Sequence[str], timeout: float | None = No
     pools = PoolNotices()
     pause = PENDING_NOTICE_SECONDS
     check_at = time.monotonic() + pause
-    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+    deadline = deadline_after(timeout)
 
     def wait(seconds: float, until_change: bool = False) -> Progress:
-        return client.wait(*ids, timeout=max(0, min(seconds, deadline - time.monotonic())), until_change=until_change)
+        return client.wait(*ids, timeout=max(0, min(seconds, seconds_until(deadline))), until_change=until_change)
 
     def draw(line: str) -> None:
         if has_bar:
@@ -179,7 +179,8 @@ def copy_output(client: Client, id: str, may_be_suspended: bool = False) -> bool
         threading.Thread(target=read, args=(stderr,), daemon=True).start()
     notices = PendingNotices(client, id)
     open_streams = 2
-    is_complete = may_be_pending = True
+    is_complete = True
+    may_be_pending = True
     while open_streams:
         try:
             stderr, arrival = arrivals.get(timeout=notices.seconds_left if may_be_pending or may_be_suspended else None)

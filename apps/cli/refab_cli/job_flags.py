@@ -28,30 +28,33 @@ class JobCommand(TyperCommand):
     """A command that takes the job options before its own.
 
     The flags are added only when this command's parameters are first used, so that `refab --help` and the other
-    commands do not pay for building them.
+    commands do not pay for building them. If the command has an option of its own with the name of a job option, as
+    `refab update` has the filter `--namespace`, that job option is left out.
     """
 
-    _has_job_flags = False
+    job_options: list[JobFlag] | None = None
+    """The job options that it takes. This is set when `params` is first read."""
 
     @property
     def params(self) -> list[Any]:
-        if not self._has_job_flags:
-            self._has_job_flags = True
-            self._params[:0] = self.job_parameters()
+        if self.job_options is None:
+            own_names = {parameter.name for parameter in self._params}
+            self.job_options = [option for option in job_flags().values() if option.keyword not in own_names]
+            self._params[:0] = self.job_parameters(self.job_options)
         return self._params
 
     @params.setter
     def params(self, params: list[Any]) -> None:
         self._params = params
 
-    def job_parameters(self) -> list[Any]:
-        """One parameter for each of `job_flags`, in their order."""
-        return _parameters()
+    def job_parameters(self, options: list[JobFlag]) -> list[Any]:
+        """Returns one parameter for each of the options, in their order."""
+        return _parameters(options)
 
     def invoke(self, ctx: Any) -> Any:
         """Moves the job options to `ctx.meta["job_options"]`, because the function has no parameters for them."""
         given = ctx.meta["job_options"] = {}
-        for option in job_flags().values():
+        for option in self.job_options or ():
             value = ctx.params.pop(option.keyword)
             if value is True:
                 given[option.keyword] = not option.flag.startswith("--no-")  # `--no-rerun` means rerun=False.
@@ -60,16 +63,16 @@ class JobCommand(TyperCommand):
         return super().invoke(ctx)
 
 
-def _parameters() -> list[Any]:
+def _parameters(options: list[JobFlag]) -> list[Any]:
     """Typer builds flags only from a function's signature, so this shows it a function that has the job options."""
 
     def command() -> None: ...
 
-    command.__signature__ = Signature([_parameter(option) for option in job_flags().values()])  # type: ignore[attr-defined]
+    command.__signature__ = Signature([_parameter(option) for option in options])  # type: ignore[attr-defined]
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.command()(command)
     parameters = typer.main.get_command(app).params
-    for parameter, option in zip(parameters, job_flags().values(), strict=True):
+    for parameter, option in zip(parameters, options, strict=True):
         convert_without_pydantic(parameter, option.value_type.flag_type)
     return parameters
 

@@ -38,6 +38,10 @@ def escaped(text: str, keep: str = "") -> str:
     return "".join(letter if letter.isprintable() or letter in keep else ascii(letter)[1:-1] for letter in text)
 
 
+def shortened(text: str, length: int) -> str:
+    return text if len(text) <= length else f"{text[: length - 3]}..."
+
+
 def say(text: str = "") -> None:
     """Prints a result on standard output."""
     print(escaped(text, keep="\n"), flush=True)
@@ -161,15 +165,11 @@ def describe_gpu_request(spec: "JobSpec") -> str:
     return " with ".join(filter(None, (count, size))) + (f" ({spec.gpu_model})" if spec.gpu_model else "")
 
 
-def format_gpu_peak(attempt: "Attempt | None") -> str | None:
-    return attempt.usage.gpu_peak_text if attempt and attempt.usage else None
-
-
 def with_gpu_peaks(
     columns: list[str], rows: Iterable[Sequence[object]], attempts: "Iterable[Attempt | None]"
 ) -> tuple[list[str], list[Sequence[object]]]:
     """Adds the column GPU PEAK after a table's column PEAK, if one of the rows' attempts has such a peak."""
-    peaks = list(map(format_gpu_peak, attempts))
+    peaks = [attempt.usage.gpu_peak_text if attempt and attempt.usage else None for attempt in attempts]
     if not any(peaks):
         return columns, list(rows)
     at = columns.index("PEAK") + 1

@@ -46,6 +46,7 @@ JsonFlag = Annotated[bool, flag("--json", "Print one JSON value and nothing else
 WaitFlag = Annotated[bool, flag("--wait", "Then wait, as `refab wait ID` does.")]
 Name = Annotated[str, argument("NAME")]
 JobId = Annotated[str, argument("ID", "Name a job, such as 42, or 42.7 in an array.")]
+JobIds = Annotated[list[str], argument("ID", "The id of an array or a workflow stands for all its jobs.")]
 NodeOfFile = Annotated[
     str | None, option("NAME", "Choose the node. The default is the file's only one, or the host name.")
 ]

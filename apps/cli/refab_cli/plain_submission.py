@@ -6,12 +6,11 @@ the same error whether or not a cluster is running.
 """
 
 import json
-import os
 import time
 from collections.abc import Callable
 from typing import Any
 
-from refab.connection import CALL_RETRY_TIMEOUT, Connection
+from refab.connection import CALL_RETRY_TIMEOUT, Connection, new_key
 from refab.environment import choose_namespace, make_environment, working_folder
 from refab_cli.job_flags import SANDBOX_OPTIONS, GivenOptions, parse_variables
 from refab_cli.output import print_warnings
@@ -50,7 +49,7 @@ def submit_plain(options: GivenOptions, command: list[str], hold: bool) -> dict[
             "spec": spec_fields(options, command, hold),
             "namespace": choose_namespace(options.get("namespace")),
             "environment": make_environment(variables, (options.get("export") or "all").lower()),
-            "key": os.urandom(16).hex(),
+            "key": new_key(),
         }
         with _PlainConnection() as connection:
             submitted: dict[str, Any] = json.loads(connection.submit(json.dumps(body).encode(), validate))

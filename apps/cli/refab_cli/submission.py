@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from refab import Client, Terminal, Unreachable
-from refab.calls.usage import is_auto
 from refab.calls.workflows import check_complete, read_job_file
 from refab.submission import choose_image, choose_namespace, full_path, make_spec, names_a_file, working_folder
 from refab_cli.job_file_detection import file_kind, may_be_program
@@ -22,6 +21,7 @@ from refab_common.contracts.requests.scheduler import Submitted
 from refab_common.contracts.streams import literal
 from refab_common.contracts.workflows import Source, Task
 from refab_common.errors import BadInput
+from refab_common.job_options.value_types import is_auto
 from refab_common.submission.job_option_table import JOB_OPTIONS
 from refab_common.validation import checked
 

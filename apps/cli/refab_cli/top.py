@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from refab import Client
-from refab_cli.output import escaped, format_counts, format_peak
+from refab_cli.output import escaped, format_counts, format_peak, shortened
 from refab_common.contracts.jobs import Job
 from refab_common.contracts.requests.inventory import Use
 from refab_common.errors import Unreachable
@@ -93,7 +93,7 @@ def _job_row(job: Job, now: float) -> tuple[object, ...]:
 
 
 def _name(name: str) -> str:
-    return shown if len(shown := escaped(name)) <= 24 else f"{shown[:21]}..."
+    return shortened(escaped(name), 24)
 
 
 def _share(use: Use, format: Callable[[Any], str] = str) -> str:

@@ -31,7 +31,9 @@ class Channel:
         """Why Refab ended the command, if it did."""
         self._call = call
         self._path = f"/channels/{path_segment(id)}"
-        self._sequence = self._written = 0
+        self._sequence = 0
+        """The number of the next piece of output, by which the worker recognises a read that is repeated."""
+        self._written = 0
         self._failure: RefabError | None = None
         self._used_at = time.monotonic()
         self._is_closed = threading.Event()

@@ -41,6 +41,7 @@ from refab_common.contracts.requests.scheduler import Explanation, Progress
 from refab_common.contracts.requests.worker import TerminalChunk, WriteTerminal
 from refab_common.errors import RefabError
 from refab_common.job_options.value_types import JobOrId, Word
+from refab_common.validation import checked
 
 if TYPE_CHECKING:
     from refab.job_keywords import JobKeywords
@@ -171,7 +172,7 @@ class Client(
 
     def write_terminal(self, id: JobOrId, data: bytes, offset: int, size: tuple[int, int] | None = None) -> None:
         """Types up to 64 KiB. `offset` is how many bytes were typed before, and `size` is rows and columns."""
-        keys = WriteTerminal(job=checked_id(id), data=data, offset=offset, size=size)
+        keys = checked(WriteTerminal, job=checked_id(id), data=data, offset=offset, size=size)
         self._call(Done, f"/jobs/{keys.job}/terminal", keys.model_dump(mode="json"))
 
     def status(self) -> Status:

@@ -165,9 +165,6 @@ class Connection(BaseConnection[Transport]):
         finally:
             operation.close()
 
-    def _upload(self, path: Path) -> None:
-        self._perform(upload(path))
-
     def _call(
         self, reply: type[Reply], path: str, body: object = None, retry_timeout: float = CALL_RETRY_TIMEOUT
     ) -> Reply:
@@ -208,6 +205,11 @@ def checked_id(id: JobOrId) -> str:
     from refab_common.contracts.jobs import job_id, parse_job_id
 
     return job_id(*parse_job_id(id.id if isinstance(id, HasId) else str(id)))
+
+
+def new_key() -> str:
+    """Returns an idempotency key, by which the cluster recognises a request that is repeated."""
+    return os.urandom(16).hex()
 
 
 def path_segment(name: str) -> str:

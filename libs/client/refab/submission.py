@@ -26,6 +26,13 @@ def full_path(file: Word) -> str:
     return str(Path(working_folder(), os.path.expanduser(file)))
 
 
+def command_words(command: str | Iterable[Word]) -> list[str]:
+    """Returns the program and its arguments. A command that is one string runs in /bin/sh."""
+    if isinstance(command, str | bytes):
+        return ["/bin/sh", "-c", os.fsdecode(command)]
+    return [os.fsdecode(word) if isinstance(word, bytes | os.PathLike) else str(word) for word in command]
+
+
 def make_spec(base: JobSpec | None = None, command: str | Iterable[Word] | None = None, **options: object) -> JobSpec:
     """Returns `base` with the command and the options applied. An option that is None changes nothing.
 
@@ -33,7 +40,7 @@ def make_spec(base: JobSpec | None = None, command: str | Iterable[Word] | None 
     """
     fields = dict(base or {})
     if command is not None:
-        fields["command"] = ["/bin/sh", "-c", command] if isinstance(command, str) else [str(word) for word in command]
+        fields["command"] = command_words(command)
     for keyword, value in options.items():
         if value is None:
             continue

@@ -56,7 +56,7 @@ class Endpoint:
 
 
 class BaseTransport:
-    """What the blocking and the asynchronous transport share: how to reach the gateway, and what its failures mean.
+    """The base of the blocking and the asynchronous transport. It knows the gateways, and what their failures mean.
 
     It turns the gateway's error replies into our exceptions, and a failure of the network into `Unreachable`, whose
     message ends with `advice`. If it is given several gateways, it uses one until that fails, and then the next.

@@ -121,6 +121,9 @@ def test_an_update_chooses_jobs_by_their_present_name_among_those_of_the_caller(
     assert done.stdout.startswith("Updated 2 jobs\n")
     assert [local.client.job(id).name for id in (his, other)] == ["new", "old"]
     assert local.json("update", "--where-name", "none", "--time", "1h")["jobs"] == 0
+    in_namespace = ("update", other, "--priority", "1", "--namespace")
+    assert local.json(*in_namespace, "elsewhere")["jobs"] == 0
+    assert local.json(*in_namespace, "default")["jobs"] > 0
 
 
 def test_the_warning_follows_a_changed_time_limit(local):

@@ -24,7 +24,7 @@ OTHERS = "(others)"
 
 @app.command()
 def accounting(
-    by: Annotated[str, option("KEY", "Sum up by user, namespace, name or node. The default is user.")] = "user",
+    by: Annotated[str, option("KEY", "Sum up by user, namespace, name or node.")] = "user",
     since: Annotated[
         str | None, option("TIME", "Count from this time, such as 2027-01-01, or from this long ago, such as 30d.")
     ] = None,

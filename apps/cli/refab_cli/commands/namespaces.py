@@ -7,7 +7,7 @@ import typer
 
 import refab
 from refab_cli.groups import list_command
-from refab_cli.output import print_report, print_result, print_table
+from refab_cli.output import print_report, print_result, print_table, say
 from refab_cli.parameters import JsonFlag, Name, option
 from refab_common.errors import BadInput
 from refab_common.units import format_duration, format_size, plural
@@ -114,15 +114,14 @@ def free(
     freed = refab.Client().free_storage(name, older_than)
     text = f"Freed {format_size(freed.freed_bytes)} in {plural(freed.files, 'file')}"
     text += f", and kept the files that were used in the last {older_than}"
-    print_report(json, freed, lambda _: typer.echo(text))
+    print_result(json, freed, text)
 
 
 def _print_storage(stored: "NamespaceStorage") -> None:
     limit = "has no limit" if stored.max_stored_bytes is None else f"may store {format_size(stored.max_stored_bytes)}"
-    typer.echo(f"{stored.namespace} stores {format_size(stored.stored_bytes)}, and {limit}.")
-    if rows := [
-        [one.owner or "(several)", one.kind, one.files, format_size(one.stored_bytes)] for one in stored.groups
-    ]:
+    say(f"{stored.namespace} stores {format_size(stored.stored_bytes)}, and {limit}.")
+    rows = [[one.owner or "(several)", one.kind, one.files, format_size(one.stored_bytes)] for one in stored.groups]
+    if rows:
         print_table(["USER", "KIND", "FILES", "SIZE"], rows)
 
 
@@ -139,9 +138,9 @@ def _print_namespaces(views: "list[NamespaceView]") -> None:
         if view.max_reservation_duration:
             longest, ahead = format_duration(view.max_reservation_duration), view.max_reservation_ahead
             when = "any time" if ahead is None else f"up to {format_duration(ahead)}"
-            typer.echo(f"Users of {view.name} may add reservations of up to {longest}, {when} ahead.")
+            say(f"Users of {view.name} may add reservations of up to {longest}, {when} ahead.")
         if limits := _other_limits(view):
-            typer.echo(f"Limits of {view.name}: {', '.join(limits)}.")
+            say(f"Limits of {view.name}: {', '.join(limits)}.")
 
 
 def _other_limits(view: "NamespaceView") -> list[str]:

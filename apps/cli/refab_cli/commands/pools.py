@@ -15,7 +15,7 @@ from refab_common.errors import BadInput
 if TYPE_CHECKING:
     from refab_common.contracts.pools import PoolView
 
-app = typer.Typer(name="pools", help="Get workers from Slurm, HTCondor or this machine.")
+app = typer.Typer(name="pools", help="Get workers from Slurm, HTCondor, another Refab cluster or this machine.")
 
 
 @list_command(app)

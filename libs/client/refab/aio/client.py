@@ -187,7 +187,7 @@ class AsyncClient(BaseConnection["AsyncTransport"]):
     ) -> Changed:
         """Cancels the jobs that have this id, that match the filter, or both."""
         filters = filter_fields(name, user, namespace, state)
-        return await self._perform(job_operations.change_jobs("cancel", id, filters))
+        return await self._perform(job_operations.change_jobs(Changed, "cancel", id, filters))
 
     async def logs(
         self,

@@ -8,8 +8,9 @@ from functools import partial
 from subprocess import CompletedProcess
 
 from refab.channel import Channel
-from refab.connection import Connection, checked_id
+from refab.connection import Connection, checked_id, new_key
 from refab.port_forward import OnError, PortForward
+from refab.submission import command_words
 from refab_common.contracts.requests.channels import ListeningPorts, OpenedChannel
 from refab_common.errors import BadInput, RefabError, Refused
 
@@ -40,7 +41,7 @@ class EnteringCalls(Connection):
 
     def open_exec(self, id: str, command: Sequence[str] | str, size: tuple[int, int] | None = None) -> Channel:
         """Starts a command inside a running job. With a `size` in rows and columns, it runs on a terminal."""
-        words = ["/bin/sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command]
+        words = command_words(command)
         return self._open_channel(id, "exec", command=words, size=size, term=os.environ.get("TERM") if size else None)
 
     def ports(self, id: str) -> list[int]:
@@ -64,5 +65,5 @@ class EnteringCalls(Connection):
         return PortForward(partial(self.open_port, id, port), local_port, on_error)
 
     def _open_channel(self, id: str, action: str, **fields: object) -> Channel:
-        opened = self._call(OpenedChannel, f"/jobs/{checked_id(id)}/{action}", {"key": os.urandom(16).hex(), **fields})
+        opened = self._call(OpenedChannel, f"/jobs/{checked_id(id)}/{action}", {"key": new_key(), **fields})
         return Channel(self._call, opened.id)

@@ -10,7 +10,7 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.errors import Refused
 from refab_common.escaped_bytes import restore_bytes
 from refab_common.job_options.value_types import JobOrId
-from refab_common.system.listings import StoredContent, Unpacking
+from refab_common.system.listings import Unpacking
 
 
 class FileCalls(AttemptCalls):
@@ -25,9 +25,6 @@ class FileCalls(AttemptCalls):
         the limit on stored bytes of `namespace`, which has the same default as for a submission.
         """
         return self._perform(submitting.store_inputs(spec, namespace))
-
-    def _store_missing(self, content: StoredContent) -> None:
-        self._perform(submitting.store_missing(content))
 
     def fetch(self, id: JobOrId, folder: str | os.PathLike[str] = ".", checkpoint: bool = False) -> list[str]:
         """Writes a job's stored outputs, or its last checkpoint, into a folder. Returns the files' paths in it."""

@@ -1,13 +1,13 @@
 """Adds the client's methods that list and change nodes, devices and images."""
 
-import math
 import re
 import time
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
 from refab.calls.image_builds import ImageBuildCalls
-from refab.connection import path_segment
+from refab.connection import path_segment, upload
+from refab.operations.jobs import deadline_after
 from refab.replies import Devices, ListedImage, Nodes
 from refab_common.contracts.base import Done
 from refab_common.contracts.cluster import ImageConfig, NodeConfig
@@ -58,7 +58,7 @@ class HardwareCalls(ImageBuildCalls):
 
     def wait_until_idle(self, *names: str, timeout: str | float | None = None) -> list[NodeView]:
         """Returns the nodes once nothing is allocated on them, or as they are at the timeout."""
-        deadline = time.monotonic() + (math.inf if timeout is None else parse_duration(timeout))
+        deadline = deadline_after(timeout)
         while True:
             known = {node.name: node for node in self.nodes()}
             if missing := [name for name in names if name not in known]:
@@ -98,7 +98,7 @@ class HardwareCalls(ImageBuildCalls):
         except Refused as refusal:
             if config.file is None or isinstance(refusal, Forbidden):
                 raise
-        self._upload(config.file)
+        self._perform(upload(config.file))
         return self._call(Image, "/images", body)
 
     def change_image(self, name: str, action: Literal["remove", "resume"]) -> None:

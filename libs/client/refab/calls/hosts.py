@@ -1,9 +1,8 @@
 """Adds the client's methods that let hosts and observers on to the bus, and take them off it."""
 
-import secrets
 from urllib.parse import urlsplit
 
-from refab.connection import Connection, path_segment
+from refab.connection import Connection, new_key, path_segment
 from refab_common.contracts.api.hosts import (
     AddedObserver,
     Joined,
@@ -53,7 +52,7 @@ class HostCalls(Connection):
 
     def add_observer(self, name: str, valid_for: str | float | None = None) -> AddedObserver:
         host = urlsplit(self.url).hostname
-        new = checked(NewObserver, name=name, valid_for=valid_for, key=secrets.token_hex(16), host=host)
+        new = checked(NewObserver, name=name, valid_for=valid_for, key=new_key(), host=host)
         return self._call(AddedObserver, "/observers", new.model_dump())
 
     def remove_observer(self, name: str) -> None:

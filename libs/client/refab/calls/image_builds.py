@@ -1,17 +1,17 @@
 """Adds the client's methods for images that are built from source."""
 
 import logging
-import math
 import time
 
 from refab.calls.files import FileCalls
 from refab.connection import path_segment
+from refab.operations.jobs import deadline_after
+from refab.operations.submitting import store_missing
 from refab_common.contracts.image_builds import ImageBuildConfig, ImageBuildStatus, NewImage, UploadedImageBuild
 from refab_common.contracts.requests.accelerator import Images
 from refab_common.contracts.resources import Image
 from refab_common.errors import NotFound
 from refab_common.system.listings import find_sources, pack
-from refab_common.units import parse_duration
 
 POLL_SECONDS = 0.25
 
@@ -27,7 +27,7 @@ class ImageBuildCalls(FileCalls):
 
     def wait_for_image_build(self, name: str, timeout: str | float | None = None) -> ImageBuildStatus:
         """Returns once the image's build has ended or its job is held, or else at the timeout."""
-        deadline = time.monotonic() + (math.inf if timeout is None else parse_duration(timeout))
+        deadline = deadline_after(timeout)
         while True:
             if not (status := self._call(Images, "/images").builds.get(name)):
                 raise NotFound(f"the catalogue has no image {name} with sources; `refab images list` shows what it has")
@@ -37,7 +37,7 @@ class ImageBuildCalls(FileCalls):
 
     def _add_image_source(self, image: Image, config: ImageBuildConfig) -> Image:
         content = pack(find_sources(config))
-        self._store_missing(content)
+        self._perform(store_missing(content))
         build = UploadedImageBuild(
             **config.model_dump(include={"recipe", "top", "command", "output", "cpus", "require"}),
             sources=content.digest,

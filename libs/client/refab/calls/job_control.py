@@ -90,4 +90,4 @@ class JobControlCalls(Connection):
         return self._change_jobs("signal", id, filters, signal=signal_name(signal), to=to, **options)
 
     def _change_jobs(self, action: str, id: JobOrId | None, filters: dict[str, Any], **options: object) -> Changed:
-        return self._perform(change_jobs(action, id, filters, **options))
+        return self._perform(change_jobs(Changed, action, id, filters, **options))

@@ -1,8 +1,6 @@
 """Adds the client's methods for pools, which get workers by submitting batch jobs (pilots) to another scheduler."""
 
-import secrets
-
-from refab.connection import Connection, path_segment
+from refab.connection import Connection, new_key, path_segment
 from refab_common.contracts.api.pools import NewPool
 from refab_common.contracts.pools import Pool, Pools, PoolView
 from refab_common.units import parse_size
@@ -19,7 +17,7 @@ class PoolCalls(Connection):
         """`fields` are those of a `Pool`, such as `workers`, `max_workers` and `walltime`."""
         sized = fields if memory is None else fields | {"memory_bytes": parse_size(memory)}
         pool = checked(Pool, name=name, provider=provider, **sized)
-        return self._call(PoolView, "/pools", NewPool(pool=pool, key=secrets.token_hex(8)).model_dump(mode="json"))
+        return self._call(PoolView, "/pools", NewPool(pool=pool, key=new_key()).model_dump(mode="json"))
 
     def remove_pool(self, name: str, now: bool = False) -> PoolView:
         """Removes a pool, which is listed until its pilots have ended.

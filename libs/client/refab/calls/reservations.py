@@ -1,10 +1,9 @@
 """Adds the client's methods for advance reservations."""
 
-import secrets
 from collections.abc import Iterable
 from datetime import datetime, timedelta
 
-from refab.connection import Connection, path_segment
+from refab.connection import Connection, new_key, path_segment
 from refab_common.contracts.reservations import AdvanceReservation, NewReservation, Reservations, ReservationSpec
 from refab_common.names import checked_name
 from refab_common.units import parse_size, parse_time
@@ -56,7 +55,7 @@ class ReservationCalls(Connection):
             memory_bytes=None if memory is None else parse_size(memory),
             release_after=release_after,
         )
-        new = NewReservation(reservation=spec, key=secrets.token_hex(8))
+        new = NewReservation(reservation=spec, key=new_key())
         return self._call(AdvanceReservation, "/reservations", new.model_dump(mode="json"))
 
     def remove_reservation(self, name: str) -> AdvanceReservation:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from refab.calls.files import FileCalls
 from refab.calls.usage import UsageCalls
+from refab.connection import new_key
 from refab.operations import submitting
-from refab.operations.jobs import new_key
 from refab.signature import with_job_keywords
 from refab_common.contracts.base import Reply
 from refab_common.contracts.jobs import JobSpec
@@ -35,6 +35,8 @@ class PartlySubmitted(RefabError):
 
 
 class SubmitCalls(FileCalls, UsageCalls):
+    """The part of `Client` that submits jobs and arrays."""
+
     @with_job_keywords
     def submit(
         self,
@@ -119,7 +121,8 @@ class SubmitCalls(FileCalls, UsageCalls):
                 raise
             advice = f"to submit only the others, call again with the same commands and key={key!r}"
             partly = PartlySubmitted(f"{len(submitted)} of {len(jobs)} jobs are known to be queued ({error}); {advice}")
-            partly.submitted, partly.key = submitted, key
+            partly.submitted = submitted
+            partly.key = key
             raise partly from error
         return submitted
 

@@ -1,13 +1,11 @@
 """Adds the client's method that changes the options of submitted jobs."""
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from refab.calls.attempts import AttemptCalls
 from refab.calls.usage import UsageCalls
-from refab.connection import checked_id
-from refab.operations.jobs import States, filter_fields
+from refab.operations.jobs import States, change_jobs, filter_fields
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.requests.updates import Updated
@@ -42,13 +40,8 @@ class UpdateCalls(AttemptCalls, UsageCalls):
         `where_name`, `user`, `namespace` and `state` choose jobs as the filters of `cancel` do.
         """
         changes = self._changes(id, options, reset)
-        body = {"changes": changes, "waiting_only": waiting_only, "key": os.urandom(16).hex()}
         filters = filter_fields(where_name, user, namespace, state)
-        if id is None:
-            return self._call(Updated, "/jobs/update", body | filters)
-        if filters:
-            return self._call(Updated, "/jobs/update", body | filters | {"job": checked_id(id)})
-        return self._call(Updated, f"/jobs/{checked_id(id)}/update", body)
+        return self._perform(change_jobs(Updated, "update", id, filters, changes=changes, waiting_only=waiting_only))
 
     def _changes(self, id: JobOrId | None, options: Mapping[str, Any], reset: str | Iterable[str]) -> dict[str, Any]:
         """Turns job options into the JSON of a `SpecChanges`. An option that is None changes nothing."""

@@ -11,7 +11,6 @@ from refab_common.contracts.jobs.steps import JobStep, StepPage
 from refab_common.contracts.requests.accounting import AccountingReport, AccountingRow, GroupBy, Interval
 from refab_common.contracts.usage import Profile, Series
 from refab_common.job_options.value_types import JobOrId
-from refab_common.job_options.value_types import is_auto as is_auto
 
 log = logging.getLogger(__name__)
 

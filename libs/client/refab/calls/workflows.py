@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from refab.calls.updates import UpdateCalls
-from refab.connection import checked_id
+from refab.connection import checked_id, new_key
 from refab.submission import choose_namespace, make_environment, working_folder
 from refab_common.contracts.api.accounts import Identity
 from refab_common.contracts.base import Done
@@ -21,6 +21,7 @@ from refab_common.contracts.requests.scheduler import Changed, Reserved, Submitt
 from refab_common.errors import BadInput, Refused
 from refab_common.escaped_bytes import restore_bytes
 from refab_common.job_options.value_types import JobOrId, Word
+from refab_common.validation import checked
 
 if TYPE_CHECKING:  # These are imported where they are used, so that submitting a plain job stays fast.
     from refab.workflow import Workflow
@@ -77,7 +78,8 @@ class WorkflowCalls(UpdateCalls):
 
         source = None
         if isinstance(workflow, str | os.PathLike):
-            source = Source(path=os.path.abspath(workflow), folder=working_folder(), variables=dict(variables or {}))
+            path = os.path.abspath(workflow)
+            source = checked(Source, path=path, folder=working_folder(), variables=dict(variables or {}))
             if not (described := read_job_file(source)).is_workflow:
                 raise BadInput(
                     f"{workflow} is not a workflow; submit it with `refab submit {shlex.quote(str(workflow))}`"
@@ -146,7 +148,7 @@ class WorkflowCalls(UpdateCalls):
             warning = "it runs as it was submitted; if you have changed its job file or stored inputs, submit it anew"
             told = rescued.warnings if changes else (*rescued.warnings, warning)
             return Submitted(id=rescued.id, jobs=rescued.jobs, warnings=told)
-        body: dict[str, Any] = {"key": os.urandom(16).hex(), **new_options}
+        body: dict[str, Any] = {"key": new_key(), **new_options}
         if job.workflow != job.id:
             if not changes:
                 raise Refused(f"{job.id} is a node; `refab rescue {job.workflow}` rescues its whole workflow")
@@ -198,12 +200,14 @@ class WorkflowCalls(UpdateCalls):
 
 
 def _in_parts(nodes: "Iterable[Node]") -> Iterator[list[object]]:
-    part, size = list[object](), 0
+    part: list[object] = []
+    size = 0
     for node in nodes:
         text = node.model_dump_json(exclude_defaults=True)
         if part and (size + len(text) > PART_BYTES or len(part) == PART_NODES):
             yield part
-            part, size = [], 0
+            part = []
+            size = 0
         part.append(json.loads(text))
         size += len(text)
     yield part

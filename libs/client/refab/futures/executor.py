@@ -52,7 +52,9 @@ class Executor(concurrent.futures.Executor):
             raise TypeError(f"Executor() takes a Client and a job's options as keywords, and not {client!r}")
         self._client = client or Client()
         self._owns_client = client is None
-        modules = preload if isinstance(preload, bool) else [preload] if isinstance(preload, str) else list(preload)
+        if isinstance(preload, str):
+            preload = [preload]
+        modules = preload if isinstance(preload, bool) else list(preload)
         self._submitter = CallSubmitter(self._client, os.fspath(python) if python else None, modules, options)
         self._watcher = CallWatcher(self._client)
         self._lock = threading.RLock()

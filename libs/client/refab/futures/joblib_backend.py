@@ -11,7 +11,7 @@ from refab.futures.executor import Executor
 
 
 class RefabBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
-    """Runs each of joblib's batches of tasks as one call of an `Executor`."""
+    """A back end that runs each of joblib's batches of tasks as one call of an `Executor`."""
 
     default_n_jobs = -1
     supports_retrieve_callback = True

@@ -40,7 +40,7 @@ def imports_in(code: CodeType) -> tuple[str, ...]:
 
 
 class SetupFile:
-    """Makes an executor's file `setup`, which tells an interpreter the Python version and the modules that are sent."""
+    """An executor's file `setup`, which tells an interpreter the Python version and the modules that are sent."""
 
     def __init__(self) -> None:
         self._examined: set[str] = {RUNNER_NAME}

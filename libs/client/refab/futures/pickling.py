@@ -59,7 +59,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class CallPickler:
-    """Pickles the calls of one job or array. It remembers large values by identity, so it must not be used again."""
+    """The pickler of one job's or array's calls. It knows large values by identity, so it must not be used again."""
 
     def __init__(self, store: Store, preload: bool | Sequence[str]) -> None:
         self._store = store
@@ -123,7 +123,8 @@ class CallPickler:
                 if needed <= room:
                     room -= needed
                     places.setdefault(id(value), []).append((row, key))
-                    rest[row][isinstance(key, str)][key] = None
+                    args, kwargs = rest[row]
+                    (kwargs if isinstance(key, str) else args)[key] = None
         return rest, places
 
     def _pickle(self, value: object) -> Pickled:
@@ -150,9 +151,9 @@ class CallPickler:
 
     def _stored_if_large(self, pickled: Pickled) -> Pickled:
         data, buffers = pickled
-        return (
-            (self._store_file(data), buffers) if isinstance(data, bytes) and len(data) >= LARGE_VALUE_BYTES else pickled
-        )
+        if isinstance(data, bytes) and len(data) >= LARGE_VALUE_BYTES:
+            return self._store_file(data), buffers
+        return pickled
 
     def _store_file(self, content: bytes | memoryview) -> str:
         if (digest := self._store(content)) not in self._sizes:

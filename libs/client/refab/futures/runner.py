@@ -107,7 +107,8 @@ def _call(files: Files, index: int) -> object:
     for pickled, places in large_arguments:
         value = _load(pickled, files)
         for row, key in places:
-            rows[row][isinstance(key, str)][key] = value
+            args, kwargs = rows[row]
+            (kwargs if isinstance(key, str) else args)[key] = value
     values = [function(*args, **kwargs) for args, kwargs in rows]
     return values if _group["is_chunked"] else values[0]
 

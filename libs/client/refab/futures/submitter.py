@@ -9,9 +9,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from refab.calls.usage import is_auto
 from refab.client import Client
-from refab.connection import CALL_RETRY_TIMEOUT
+from refab.connection import CALL_RETRY_TIMEOUT, new_key
 from refab.futures.modules import SetupFile
 from refab.futures.pickling import LARGE_VALUE_BYTES, CallPickler, Row
 from refab.operations.submitting import in_namespace
@@ -21,6 +20,7 @@ from refab_common.contracts.jobs.python_call import CallFile, PythonCall
 from refab_common.contracts.requests.accelerator import Files
 from refab_common.errors import BadInput, RefabError
 from refab_common.indexes import MAX_INDEX
+from refab_common.job_options.value_types import is_auto
 from refab_common.submission.job_option_table import options_in
 
 SUBMISSION_OPTIONS = ("image", "namespace", "env", "export")
@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 class CallSubmitter:
-    """Submits the calls of one executor. It owns the options that they share. One thread at a time may use it."""
+    """The part of an executor that submits calls. It owns their shared options. One thread at a time may use it."""
 
     def __init__(
         self, client: Client, python: str | None, preload: bool | Sequence[str], options: dict[str, Any]
@@ -84,7 +84,7 @@ class CallSubmitter:
         spec = self._spec.model_copy(update=changes)
         if self._has_auto_memory:
             spec = self._client.with_suggested_memory(spec)
-        send = partial(self._client.submit_spec, spec, key=os.urandom(16).hex(), **self._submission_options)
+        send = partial(self._client.submit_spec, spec, key=new_key(), **self._submission_options)
         try:
             submitted = send()
         except KeyboardInterrupt:

@@ -44,7 +44,8 @@ class InterruptibleTransport(Transport):
     """A transport for one thread, whose request another thread can end."""
 
     def __init__(self, original: Transport) -> None:
-        vars(self).update(vars(original), _idle=[])
+        vars(self).update(vars(original))  # It has the original's settings, but connections of its own.
+        self._idle = []
         self.is_interrupted = False
         self._connection: HTTPConnection | None = None
 
@@ -80,6 +81,7 @@ class CallWatcher:
         self._futures: dict[int, dict[int, JobFuture[Any]]] = {}
         """By the id of the job or array, and then by index."""
         self._unsettled: dict[int, Indexes] = {}
+        """The indexes of the jobs that have neither ended nor been held, by the id of the job or array."""
         self._running: dict[int, Indexes] = {}
         self._thread: threading.Thread | None = None
         self._has_new_calls = False
@@ -120,7 +122,9 @@ class CallWatcher:
         """Stops watching, and gives each future an error that says so. The jobs go on."""
         with self._lock:
             futures = [future for by_index in self._futures.values() for future in by_index.values()]
-            self._futures, self._unsettled, self._running = {}, {}, {}
+            self._futures = {}
+            self._unsettled = {}
+            self._running = {}
             self._transport.interrupt()
         for future in futures:
             state = "running" if future.running() else "pending"
@@ -164,7 +168,8 @@ class CallWatcher:
                 self._is_idle.set()
                 return None
             self._is_in_long_wait = not self._has_new_calls
-            self._has_new_calls = self._transport.is_interrupted = False
+            self._has_new_calls = False
+            self._transport.is_interrupted = False
             numbers = list(self._unsettled)[:MOST_SUBMISSIONS]
             return {
                 "calls": {number: _as_text(self._unsettled[number]) for number in numbers},

@@ -1,17 +1,16 @@
 """The operations that look up jobs, wait for them and change their state."""
 
 import math
-import os
 import time
 from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, get_args
 
-from refab.connection import WATCH_RETRY_TIMEOUT, Operation, call, checked_id, with_query
+from refab.connection import WATCH_RETRY_TIMEOUT, Operation, Reply, call, checked_id, new_key, with_query
 from refab.job_list import JobList
 from refab_common.contracts.jobs import Attempt, Job, State
-from refab_common.contracts.requests.scheduler import AttemptPage, Changed, Explanation, JobPage, Progress
+from refab_common.contracts.requests.scheduler import AttemptPage, Explanation, JobPage, Progress
 from refab_common.errors import BadInput, Unreachable
 from refab_common.job_options.value_types import JobOrId, job_ids
 from refab_common.limits import LONGEST_WAIT_SECONDS
@@ -118,13 +117,15 @@ def get_progress(
     return (yield from call(Progress, "/jobs/wait", body, retry_timeout, patience))
 
 
-def change_jobs(action: str, id: JobOrId | None, filters: dict[str, Any], **options: object) -> Operation[Changed]:
-    body = options | {"key": new_key()}
+def change_jobs(
+    reply: type[Reply], action: str, id: JobOrId | None, filters: dict[str, Any], **options: object
+) -> Operation[Reply]:
+    body = options | filters | {"key": new_key()}
     if id is None:
-        return call(Changed, f"/jobs/{action}", body | filters)
+        return call(reply, f"/jobs/{action}", body)
     if filters:
-        return call(Changed, f"/jobs/{action}", body | filters | {"job": checked_id(id)})
-    return call(Changed, f"/jobs/{checked_id(id)}/{action}", body)
+        return call(reply, f"/jobs/{action}", body | {"job": checked_id(id)})
+    return call(reply, f"/jobs/{checked_id(id)}/{action}", body)
 
 
 def filter_fields(name: str | None, user: str | None, namespace: str | None, state: States | None) -> dict[str, Any]:
@@ -134,14 +135,10 @@ def filter_fields(name: str | None, user: str | None, namespace: str | None, sta
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def new_key() -> str:
-    """Returns an idempotency key, by which the cluster recognises a request that is repeated."""
-    return os.urandom(16).hex()
-
-
 def deadline_after(timeout: str | float | None) -> float:
-    seconds = parse_duration(timeout) if isinstance(timeout, str) else math.inf if timeout is None else timeout
-    return time.monotonic() + seconds
+    if timeout is None:
+        return math.inf
+    return time.monotonic() + (timeout if isinstance(timeout, int | float) else parse_duration(timeout))
 
 
 def seconds_until(deadline: float) -> float:

@@ -65,6 +65,8 @@ class StreamReader(Generic[Item]):
 
 
 class EventReader(StreamReader[dict[str, Any]]):
+    """A reader of the stream of events, which yields each event once even if the stream is resumed."""
+
     def __init__(
         self,
         *,

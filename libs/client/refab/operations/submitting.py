@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from refab.connection import Operation, Request, call, upload, with_query
-from refab.operations.jobs import new_key
+from refab.connection import Operation, Request, call, new_key, upload, with_query
 from refab.replies import StoredFile
 from refab.submission import choose_image, choose_namespace, make_environment, make_spec
 from refab_common.contracts.base import Reply

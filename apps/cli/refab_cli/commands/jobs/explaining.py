@@ -11,7 +11,7 @@ import typer
 
 import refab
 from refab_cli.output import format_time, notice, print_fields, print_json, say
-from refab_cli.parameters import JobId, JsonFlag, argument, flag, option
+from refab_cli.parameters import JobId, JobIds, JsonFlag, flag, option
 from refab_common.errors import RefabError, Refused
 from refab_common.units import format_duration, plural
 
@@ -115,7 +115,7 @@ def _abridged(items: Sequence[str], separator: str = " ") -> str:
 
 @app.command()
 def logs(
-    ids: Annotated[list[str], argument("ID", "The id of an array or a workflow stands for all its jobs.")],
+    ids: JobIds,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends or is held.")] = False,
     stderr: Annotated[bool, flag("--stderr", "Print standard error in place of standard output.")] = False,
     tail: Annotated[int | None, option("N", "Print only the last N lines of each job.", min=0)] = None,

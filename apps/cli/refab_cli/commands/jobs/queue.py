@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import refab
-from refab_cli.output import print_report, print_table
+from refab_cli.output import print_report, print_table, shortened
 from refab_cli.parameters import JsonFlag, option
 from refab_common.units import format_duration
 
@@ -40,13 +40,9 @@ def _print_entries(entries: "list[QueueEntry]") -> None:
 
 
 def _row(entry: "QueueEntry") -> tuple[object, ...]:
-    id = f"{entry.id}[{_cut(entry.indexes, LONGEST_INDEXES)}]" if entry.indexes else entry.id
+    id = f"{entry.id}[{shortened(entry.indexes, LONGEST_INDEXES)}]" if entry.indexes else entry.id
     detail = entry.reason.message if entry.reason else f"on {', '.join(entry.nodes)}"
-    return id, entry.jobs, _cut(entry.name, LONGEST_NAME), entry.owner, entry.state, _start(entry), detail
-
-
-def _cut(text: str, length: int) -> str:
-    return text if len(text) <= length else f"{text[: length - 3]}..."
+    return id, entry.jobs, shortened(entry.name, LONGEST_NAME), entry.owner, entry.state, _start(entry), detail
 
 
 def _start(entry: "QueueEntry") -> str | None:

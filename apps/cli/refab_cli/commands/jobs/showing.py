@@ -1,4 +1,4 @@
-"""The commands that list and show jobs, wait for them, fetch their results, and change them."""
+"""The commands that list and show jobs, wait for them, and fetch their results."""
 
 import shlex
 import time
@@ -27,9 +27,10 @@ from refab_cli.output import (
     print_result,
     print_table,
     say,
+    shortened,
     with_gpu_peaks,
 )
-from refab_cli.parameters import JobId, JsonFlag, argument, flag, option
+from refab_cli.parameters import JobId, JobIds, JsonFlag, argument, flag, option
 from refab_common.errors import Unreachable
 from refab_common.escaped_bytes import escape_bytes
 from refab_common.units import format_duration, format_size, parse_duration, plural
@@ -39,14 +40,13 @@ if TYPE_CHECKING:
 
 _STATE_HELP = "List only pending, running, held, succeeded, failed or cancelled jobs. It takes several."
 
-Ids = Annotated[list[str], argument("ID", "The id of an array or a workflow stands for all its jobs.")]
 
 app = typer.Typer()
 
 
 @app.command()
 def wait(
-    ids: Ids,
+    ids: JobIds,
     timeout: Annotated[str | None, option("DURATION", "Give up after this long.")] = None,
     json: JsonFlag = False,
 ) -> None:
@@ -194,9 +194,8 @@ def _row(job: "Job") -> tuple[object, ...]:
     last = job.attempts[-1] if job.attempts else None
     detail = format_counts(job.counts) if job.counts else job.reason.message if job.reason else None
     id = f"{job.id}[{job.spec.indexes}]" if job.counts and len(job.spec.indexes or "") < 12 else job.id
-    name = job.name if len(job.name) <= 16 else f"{job.name[:13]}..."
     peak = format_peak(last) if last and job.peak_memory_bytes is not None else None
-    return id, name, job.state, _elapsed(last), peak, detail or (last and f"on {_nodes(last)}")
+    return id, shortened(job.name, 16), job.state, _elapsed(last), peak, detail or (last and f"on {_nodes(last)}")
 
 
 def _nodes(attempt: "Attempt") -> str:

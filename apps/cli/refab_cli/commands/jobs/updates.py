@@ -11,7 +11,7 @@ from refab_cli.job_flags import GivenOptions, JobCommand
 from refab_cli.output import escaped, notice, print_result, say
 from refab_cli.parameters import JsonFlag, WaitFlag, argument, flag, option
 from refab_common.errors import BadInput
-from refab_common.job_options.flags import job_flags
+from refab_common.job_options.flags import JobFlag, job_flags
 from refab_common.job_options.updatable import UPDATABLE_FIELDS, why_not_updatable
 from refab_common.units import plural
 
@@ -38,9 +38,9 @@ class UpdateCommand(JobCommand):
     It takes the other job options too, without showing them, so that it can say why they are refused.
     """
 
-    def job_parameters(self) -> list[Any]:
-        parameters = super().job_parameters()
-        for parameter, job_flag in zip(parameters, job_flags().values(), strict=True):
+    def job_parameters(self, options: list[JobFlag]) -> list[Any]:
+        parameters = super().job_parameters(options)
+        for parameter, job_flag in zip(parameters, options, strict=True):
             parameter.hidden = job_flag.field not in UPDATABLE_FIELDS
             parameter.help = job_flag.help.partition("  [default: ")[0]
         return parameters
