@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from refab.connection import CALL_RETRY_TIMEOUT, Connection, with_query
+from refab.connection import CALL_RETRY_TIMEOUT, Connection, new_key, with_query
 from refab.job_token import job_token
 from refab_common.escaped_bytes import restore_bytes
 
@@ -35,7 +35,7 @@ class Gateway(Connection):
 
     def change(self, path: str, body: Json) -> Json:
         """Sends a POST with an idempotency key, so that it takes effect once even if it has to be repeated."""
-        return self.post(path, body | {"key": os.urandom(16).hex()})
+        return self.post(path, body | {"key": new_key()})
 
     def _send(
         self, method: str, path: str, body: bytes | None, patience: float = 0, retry_timeout: float = CALL_RETRY_TIMEOUT

@@ -78,7 +78,7 @@ def test_a_huge_array_that_has_not_started_is_one_line(slurm):
     assert len(slurm.output(f"sacct -nP -j {id} -o JobID").splitlines()) <= 2
 
 
-@pytest.mark.parametrize("options", ["-n ''", "-u ''", "-u nosuchuser", "{id}.7", "-t CD"])
+@pytest.mark.parametrize("options", ["-n ''", "-u ''", "-u nosuchuser", "{id}.7", "-t CD", "-Qs USR1 {id} {id}.batch"])
 def test_scancel_refuses_what_could_select_other_jobs_than_were_meant(cluster, slurm, options):
     id = cluster.client.submit(["true"], array="7", hold=True).id
 
@@ -97,8 +97,10 @@ def test_a_running_job_is_signalled_extended_requeued_and_cancelled(slurm):
     await_log("started\n")
     slurm.output(f"scancel -b -s USR1 {id}")
     await_log("started\nwarned\n")
+    slurm.output(f"scancel -s USR1 {id}.batch")
+    await_log("started\nwarned\nwarned\n")
     slurm.output(f"scontrol update JobId={id} TimeLimit=+5; scontrol requeue {id}")
-    await_log("started\nwarned\nstarted\n")
+    await_log("started\nwarned\nwarned\nstarted\n")
     assert slurm.output(f"squeue -hj {id} -O timelimit:/,restartcnt:") == "15:00/1\n"
     assert slurm.run(f"scontrol update JobId={id} MinMemoryNode=1G").returncode == 1
     slurm.output("scancel --me -t R -n running")

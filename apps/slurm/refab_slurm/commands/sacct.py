@@ -82,17 +82,19 @@ def _is_snakemakes_poll(options: dict[str, str], fields: list[ReportField[Record
 
 
 def _field_names(line: CommandLine) -> list[str]:
-    presets = [BRIEF_FORMAT] * ("brief" in line.options) + [LONG_FORMAT] * ("long" in line.options)
+    presets = [preset for option, preset in (("brief", BRIEF_FORMAT), ("long", LONG_FORMAT)) if option in line.options]
     chosen = [name for preset in presets for name in preset.split(",")] + line.items_of("format")
     return chosen or (os.environ.get("SACCT_FORMAT") or USUAL_FORMAT).split(",")
 
 
 def _time_window(options: dict[str, str], has_ids: bool) -> tuple[float, float]:
     """Slurm's defaults are surprising: with --state and no times, it selects the jobs that are in that state now."""
-    now = time.time()
-    start = 0 if has_ids else now if "state" in options else parse_past_moment("today")
     if "starttime" in options:
         start = parse_past_moment(options["starttime"])
+    elif has_ids:
+        start = 0
+    else:
+        start = time.time() if "state" in options else parse_past_moment("today")
     end = start if "state" in options and "starttime" in options and not has_ids else float("inf")
     if "endtime" in options:
         end = parse_past_moment(options["endtime"]) + 1  # Slurm counts in whole seconds.
@@ -122,7 +124,8 @@ def _find(gateway: Gateway, line: CommandLine, ids: list[JobId]) -> list[SlurmJo
 
 def _earlier_runs(job: SlurmJob) -> Iterator[SlurmJob]:
     attempts = job.json["attempts"]
-    for count in range(1, len(attempts) + (not job.attempt)):
+    earlier = len(attempts) - 1 if job.attempt else len(attempts)
+    for count in range(1, earlier + 1):
         run = SlurmJob(job.json | {"attempts": attempts[:count], "state": "cancelled", "reason": None}, job.site)
         run.state = "REQUEUED"
         yield run

@@ -166,5 +166,5 @@ def _wait(gateway: Gateway, id: str) -> int:
         time.sleep(HELD_POLL_SECONDS)
     if not progress["jobs"]["failed"]:
         return int(progress["jobs"]["cancelled"] > 0)
-    failed = JobSelection(gateway, CommandLine({}, [], []), {"FAILED"}).find([id])
+    failed = JobSelection(gateway, states={"FAILED"}).find([id])
     return max([1, *(job.exit_status[0] for job in failed)])

@@ -50,6 +50,10 @@ def run(arguments: list[str]) -> int:
     steps = [id for id in named if id.step not in ("", "batch")]
     ids = [id.job for id in named if id.step in ("", "batch")]
     action, body = _request(line.options)
+    if action == "signal" and any(id.step == "batch" for id in named):
+        if not all(id.step for id in named):
+            raise BadInput("signal whole jobs and their batch steps with separate commands")
+        body["to"] = "main"
     states = parse_states(line.items_of("state")) or ACTIVE_STATES
     if not states <= ACTIVE_STATES:
         raise BadInput("Invalid job state specified; valid job states are PENDING, RUNNING, and SUSPENDED")

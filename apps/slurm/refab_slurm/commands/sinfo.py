@@ -92,6 +92,10 @@ def _time_limit(seconds: float | None, if_none: str) -> str:
     return format_short_duration(seconds) if seconds else if_none
 
 
+def _marked_name(partition: Partition) -> str:
+    return f"{partition.name}*" if partition.is_default else partition.name
+
+
 def _slashed(counts: list[int]) -> str:
     return "/".join(map(str, counts))
 
@@ -134,7 +138,7 @@ FIELDS: list[Field[Group]] = [
     Field("o", "nodeaddr", "NODE_ADDR", lambda group: group.shared(lambda node: node.name, "")),
     Field("O", "cpusload", "CPU_LOAD", lambda _: "N/A"),
     Field("p", "prioritytier", "PRIO_TIER", lambda _: 1),
-    Field("P", "partition", "PARTITION", lambda group: group.partition.name + "*" * group.partition.is_default),
+    Field("P", "partition", "PARTITION", lambda group: _marked_name(group.partition)),
     Field("r", "root", "ROOT", lambda _: "no"),
     Field("R", "partitionname", "PARTITION", lambda group: group.partition.name),
     Field("s", "size", "JOB_SIZE", lambda _: "1-infinite"),
@@ -160,7 +164,7 @@ def run(arguments: list[str]) -> int:
     wanted = line.items_of("partition")
     partitions = [one for one in Site(gateway).partitions_with_time_limits() if not wanted or one.name in wanted]
     groups = _groups(partitions, _selected_nodes(gateway, line), columns, options)
-    for field, is_reversed in reversed(parse_sort_keys(options.get("sort", "N" * ("Node" in options)), FIELDS)):
+    for field, is_reversed in reversed(parse_sort_keys(options.get("sort", "N" if "Node" in options else ""), FIELDS)):
         groups.sort(key=lambda group: natural_order(str(field.value(group))), reverse=is_reversed)
     if "long" in options and "noheader" not in options:
         print(time.ctime())

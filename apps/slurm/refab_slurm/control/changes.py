@@ -9,18 +9,16 @@ from refab_common.errors import BadInput, Forbidden, NotFound, Refused, TooFast
 from refab_common.slurm.lists import expand_hosts
 from refab_common.units import parse_size
 from refab_jobfiles.sbatch.moments import parse_future_moment
-from refab_jobfiles.sbatch.values import parse_count, parse_time_limit
+from refab_jobfiles.sbatch.values import parse_count, parse_integer, parse_time_limit
 from refab_slurm.gateway import Gateway, Json
 from refab_slurm.jobs.selection import JobSelection, parse_job_ids
-from refab_slurm.jobs.states import ACTIVE_STATES
+from refab_slurm.jobs.states import ACTIVE_STATES, ENDED_IN_REFAB
 from refab_slurm.nodes import CORDONED, DRAINING
-from refab_slurm.options import CommandLine
 
 JOB_ACTIONS = ("hold", "uhold", "release", "requeue", "requeuehold")
 _JOB_KEYS = (
     "TimeLimit, JobName, Nice, Priority, StartTime, Reservation, NumCPUs, MinCPUsNode, MinMemoryNode and MinMemoryCPU"
 )
-_ENDED = ("succeeded", "failed", "cancelled")
 
 
 def change_jobs(action: str, words: list[str]) -> int:
@@ -32,7 +30,8 @@ def change_jobs(action: str, words: list[str]) -> int:
     for word in words:
         key, _, value = word.partition("=") if "=" in word else ("", "", word)
         if key.lower() in ("name", "jobname"):
-            selection = JobSelection(gateway, CommandLine({"me": ""}, [], []), ACTIVE_STATES)
+            selection = JobSelection(gateway, states=ACTIVE_STATES)
+            selection.users = {gateway.user["name"]}
             selection.names = {value}
             ids += [job.id for job in selection.find(fold=False)]
         elif key.lower() in ("", "job", "jobid"):
@@ -73,7 +72,7 @@ def _change_job(gateway: Gateway, action: str, id: str) -> None:
         state = gateway.get(f"/jobs/{id}")["state"]
         if action == "requeue" and state in ("failed", "cancelled"):
             gateway.post(f"/jobs/{id}/rescue", {})
-        elif state in _ENDED:
+        elif state in ENDED_IN_REFAB:
             raise Refused("Job has already finished") from None
         elif action == "requeue" and state != "running":
             raise Refused("Job is pending execution") from None
@@ -111,7 +110,7 @@ def _update_jobs(ids: list[str], settings: dict[str, str]) -> int:
             for key in sorted(settings, key=lambda key: key == "minmemorycpu"):
                 field, value = _job_change(key, settings[key], job["spec"] | changes)
                 changes[field] = value
-            if job["state"] in _ENDED:
+            if job["state"] in ENDED_IN_REFAB:
                 raise Refused("Job has already finished")
             reply = gateway.change(f"/jobs/{id}/update", {"changes": changes})
         except Refused as refusal:
@@ -133,8 +132,7 @@ def _job_change(key: str, value: str, spec: Json) -> tuple[str, object]:
     if key in ("name", "jobname"):
         return "name", value
     if key in ("nice", "priority"):
-        number = -parse_count(value[1:]) if value.startswith("-") else parse_count(value)
-        return "priority", -number if key == "nice" else number
+        return "priority", -parse_integer(value) if key == "nice" else parse_integer(value)
     if key == "minmemorynode":
         return "memory_bytes", parse_size(value)
     if key == "minmemorycpu":

@@ -18,14 +18,14 @@ from refab_slurm.formats.values import (
     natural_order,
     seconds_since_1970,
 )
-from refab_slurm.gateway import Gateway, Json, unix_id_of
+from refab_slurm.gateway import Gateway, Json
 from refab_slurm.jobs.job import SlurmJob
 from refab_slurm.jobs.queue_fields import NULL, format_resources
 from refab_slurm.jobs.selection import MIN_JOB_AGE, JobSelection, parse_job_ids
 from refab_slurm.jobs.states import ACTIVE_STATES
 from refab_slurm.jobs.step import SlurmStep, running_steps
 from refab_slurm.nodes import SlurmNode, list_nodes
-from refab_slurm.options import SLURM_VERSION, CommandLine
+from refab_slurm.options import SLURM_VERSION
 from refab_slurm.site import CLUSTER_NAME, Partition, Site
 
 Record = list[dict[str, object]]
@@ -122,7 +122,7 @@ def _show_config(gateway: Gateway) -> int:
 
 
 def _show_jobs(gateway: Gateway, ids: str, on_one_line: bool) -> int:
-    selection = JobSelection(gateway, CommandLine({}, [], []))
+    selection = JobSelection(gateway)
     selection.active_since = time.time() - MIN_JOB_AGE
     jobs = selection.find([id.job for id in parse_job_ids([ids])])
     if selection.unknown_ids:
@@ -136,11 +136,9 @@ def _show_jobs(gateway: Gateway, ids: str, on_one_line: bool) -> int:
 
 def _job_record(job: SlurmJob) -> Record:
     in_array = {"ArrayJobId": job.number, "ArrayTaskId": job.index_text, "ArrayTaskThrottle": job.throttle or None}
-    user_id = unix_id_of(job.json["unix_user"] or job.user)
-    start = job.expected_start if job.state == "PENDING" else job.start_time
     return [
         {"JobId": job.raw_id, **(in_array if job.indexes else {}), "JobName": job.name},
-        {"UserId": job.user if user_id is None else f"{job.user}({user_id})"},
+        {"UserId": job.user if job.user_id is None else f"{job.user}({job.user_id})"},
         {"Priority": job.priority, "Nice": -job.priority, "Account": job.account, "QOS": job.qos},
         {"JobState": job.state, "Reason": job.reason, "Dependency": job.dependency or NULL},
         {
@@ -151,7 +149,7 @@ def _job_record(job: SlurmJob) -> Record:
         },
         {"RunTime": format_duration(job.elapsed), "TimeLimit": format_duration(job.time_limit), "TimeMin": "N/A"},
         {"SubmitTime": format_moment(job.submit_time, "Unknown")},
-        {"StartTime": format_moment(start, "Unknown"), "EndTime": format_moment(job.expected_end, "Unknown")},
+        {"StartTime": format_moment(job.shown_start, "Unknown"), "EndTime": format_moment(job.expected_end, "Unknown")},
         {"Partition": job.partition},
         {"ReqNodeList": job.selected_hosts("=") or NULL, "ExcNodeList": job.selected_hosts("!=") or NULL},
         {"NodeList": job.node_list},
@@ -173,7 +171,7 @@ def _job_record(job: SlurmJob) -> Record:
 
 
 def _node_record(node: SlurmNode, partitions: list[Partition]) -> Record:
-    flags = ["DRAIN"] * node.is_drained + ["NOT_RESPONDING"] * bool(node.state_mark)
+    flags = [flag for flag, is_set in (("DRAIN", node.is_drained), ("NOT_RESPONDING", node.state_mark)) if is_set]
     gpus = node.json["gpus"]
     total = {"cpu": node.cpus, "mem": format_memory(node.memory_mib * MIB), "billing": node.cpus}
     allocated = {"cpu": node.allocated_cpus, "mem": format_memory(node.allocated_mib * MIB)}
@@ -238,7 +236,7 @@ def _reservation_record(reservation: Json) -> Record:
 
 def _show_steps(gateway: Gateway, text: str, on_one_line: bool) -> int:
     ids = parse_job_ids([text])
-    jobs = JobSelection(gateway, CommandLine({}, [], []), ACTIVE_STATES).find([id.job for id in ids])
+    jobs = JobSelection(gateway, states=ACTIVE_STATES).find([id.job for id in ids])
     if not (steps := running_steps(gateway, jobs, ids)):
         print(f"Job step {text} not found" if text else "No job steps in the system")
         return int(bool(text))
@@ -249,7 +247,7 @@ def _show_steps(gateway: Gateway, text: str, on_one_line: bool) -> int:
 def _step_record(step: SlurmStep) -> Record:
     times = {"StartTime": format_moment(step.start_time, "Unknown"), "TimeLimit": format_duration(step.time_limit)}
     return [
-        {"StepId": step.id, "UserId": unix_id_of(step.job.json["unix_user"] or step.job.user), **times},
+        {"StepId": step.id, "UserId": step.job.user_id, **times},
         {"State": step.state, "Partition": step.job.partition, "NodeList": step.node_list},
         {"Nodes": step.node_count, "CPUs": step.cpus, "Tasks": step.task_count, "Name": step.name},
     ]

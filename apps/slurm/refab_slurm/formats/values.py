@@ -8,7 +8,6 @@ from collections.abc import Iterable
 from datetime import datetime
 from itertools import groupby
 
-from refab_common.indexes import Indexes
 from refab_common.units import MIB
 
 
@@ -79,7 +78,3 @@ def compress_hosts(names: Iterable[str]) -> str:
                 ranges.append([number])
         parts.append(f"{prefix}[{','.join('-'.join(ends) for ends in ranges)}]")
     return ",".join(parts)
-
-
-def format_indexes(indexes: Indexes, throttle: str) -> str:
-    return f"{indexes}%{throttle}" if throttle else str(indexes)

@@ -72,11 +72,6 @@ def _minutes(limit: float | None) -> object:
     return "UNLIMITED" if limit is None else math.ceil(limit / 60)
 
 
-def _user_id(job: SlurmJob) -> object:
-    id = unix_id_of(job.json["unix_user"] or job.user)
-    return "" if id is None else id
-
-
 def _requested_memory(row: Record) -> str:
     return "" if row.step else format_memory(row.job.memory_per_node * row.job.node_count, row.unit)
 
@@ -139,7 +134,7 @@ ACCOUNTING_FIELDS: list[ReportField[Record]] = [
     ReportField("TimelimitRaw", 10, _of_job(lambda job: _minutes(job.time_limit))),
     ReportField("TotalCPU", 10, lambda row: format_cpu_time(row.shown.cpu_seconds)),
     *(ReportField(f"TRESUsageIn{kind}", 14, Record.used_resources) for kind in ("Ave", "Max", "Min", "Tot")),
-    ReportField("UID", 6, _of_job(_user_id)),
+    ReportField("UID", 6, _of_job(lambda job: "" if job.user_id is None else job.user_id)),
     ReportField("User", 9, _of_job(lambda job: job.user)),
     ReportField("WorkDir", 20, _of_job(lambda job: job.spec["folder"])),
 ]

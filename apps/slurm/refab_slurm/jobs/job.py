@@ -6,9 +6,9 @@ import time
 from collections import defaultdict
 
 from refab_common.indexes import Indexes
-from refab_slurm.formats.values import compress_hosts, format_indexes, format_memory, seconds_since_1970
-from refab_slurm.gateway import Json
-from refab_slurm.jobs.states import slurm_reason, slurm_state
+from refab_slurm.formats.values import compress_hosts, format_memory, seconds_since_1970
+from refab_slurm.gateway import Json, unix_id_of
+from refab_slurm.jobs.states import ENDED_IN_REFAB, slurm_reason, slurm_state
 from refab_slurm.site import Site
 
 NO_INDEX = 4294967294
@@ -43,7 +43,7 @@ class SlurmJob:
 
     @property
     def has_ended(self) -> bool:
-        return self.json["state"] in ("succeeded", "failed", "cancelled")
+        return self.json["state"] in ENDED_IN_REFAB
 
     @property
     def throttle(self) -> str:
@@ -51,7 +51,7 @@ class SlurmJob:
 
     @property
     def index_text(self) -> str:
-        return format_indexes(self.indexes, self.throttle if self.is_folded else "")
+        return f"{self.indexes}%{self.throttle}" if self.throttle and self.is_folded else str(self.indexes)
 
     @property
     def id(self) -> str:
@@ -71,6 +71,10 @@ class SlurmJob:
     @property
     def user(self) -> str:
         return str(self.json["owner"])
+
+    @property
+    def user_id(self) -> int | None:
+        return unix_id_of(self.json["unix_user"] or self.user)
 
     @property
     def partitions(self) -> list[str]:
@@ -106,8 +110,13 @@ class SlurmJob:
         return seconds_since_1970(self.attempt.get("ended_at"))
 
     @property
+    def shown_start(self) -> float | None:
+        """When it started or, while it waits, when it is expected to."""
+        return self.expected_start if self.state == "PENDING" else self.start_time
+
+    @property
     def expected_end(self) -> float | None:
-        start = self.expected_start if self.state == "PENDING" else self.start_time
+        start = self.shown_start
         return self.end_time or (start + self.time_limit if start and self.time_limit else None)
 
     @property

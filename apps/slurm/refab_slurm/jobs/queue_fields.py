@@ -5,7 +5,6 @@ import time
 from refab_common.units import MIB
 from refab_slurm.formats.columns import Field
 from refab_slurm.formats.values import format_memory, format_moment, format_short_duration
-from refab_slurm.gateway import unix_id_of
 from refab_slurm.jobs.job import SlurmJob
 from refab_slurm.jobs.states import STATE_CODES
 from refab_slurm.jobs.step import SlurmStep
@@ -23,17 +22,12 @@ def _nodes_or_reason(job: SlurmJob) -> str:
     return f"({job.reason})" if shows_reason else job.node_list
 
 
-def _start(job: SlurmJob) -> str:
-    return format_moment(job.expected_start if job.state == "PENDING" else job.start_time, "N/A")
-
-
 def _seconds_pending(job: SlurmJob) -> int:
     return int((job.start_time or (job.submit_time if job.has_ended else time.time())) - job.submit_time)
 
 
 def _user_id(job: SlurmJob) -> object:
-    id = unix_id_of(job.json["unix_user"] or job.user)
-    return "N/A" if id is None else id
+    return "N/A" if job.user_id is None else job.user_id
 
 
 QUEUE_FIELDS: list[Field[SlurmJob]] = [
@@ -68,7 +62,7 @@ QUEUE_FIELDS: list[Field[SlurmJob]] = [
     Field("Q", "prioritylong", "PRIORITY", lambda job: job.priority),
     Field("r", "reason", "REASON", lambda job: job.reason),
     Field("R", "reasonlist", "NODELIST(REASON)", _nodes_or_reason),
-    Field("S", "starttime", "START_TIME", _start),
+    Field("S", "starttime", "START_TIME", lambda job: format_moment(job.shown_start, "N/A")),
     Field("t", "statecompact", "ST", lambda job: STATE_CODES[job.state]),
     Field("T", "state", "STATE", lambda job: job.state),
     Field("u", "username", "USER", lambda job: job.user),

@@ -19,6 +19,7 @@ MIN_JOB_AGE = 300
 LARGEST_LISTED_ARRAY = 500
 """If more of an array's jobs wait or are cancelled, their indexes are worked out from those of its other jobs."""
 MOST_IDS = 100_000
+NO_OPTIONS = CommandLine({}, [], [])
 
 
 class JobId(NamedTuple):
@@ -48,7 +49,7 @@ class JobSelection:
     It takes them from the options `user`, `name`, `account`, `partition`, `nodelist`, `qos` and `reservation`.
     """
 
-    def __init__(self, gateway: Gateway, line: CommandLine, states: Collection[str] = STATE_CODES) -> None:
+    def __init__(self, gateway: Gateway, line: CommandLine = NO_OPTIONS, states: Collection[str] = STATE_CODES) -> None:
         self._gateway = gateway
         self.site = Site(gateway)
         self.states = states
@@ -59,7 +60,7 @@ class JobSelection:
         self.accounts = set(line.items_of("account"))
         self.partitions = {self.site.partition_named(name) for name in line.items_of("partition")}
         self.nodes = set(expand_hosts(line.options.get("nodelist", "")))
-        self.qualities = {self.site.qos_named(name) for name in line.items_of("qos")}
+        self.qos_names = {self.site.qos_named(name) for name in line.items_of("qos")}
         self.reservations = set(line.items_of("reservation"))
         self.active_since: float | None = None
         """Leaves out the jobs that had ended before this time, unless they are asked for by id."""
@@ -93,12 +94,11 @@ class JobSelection:
         )
         if self.partitions and self.partitions.isdisjoint(job.partitions):
             return False
-        if self.qualities and job.qos not in self.qualities:
+        if self.qos_names and job.qos not in self.qos_names:
             return False
-        is_on_node = not self.nodes or not self.nodes.isdisjoint(job.nodes)
-        return (
-            job.state in self.states and is_on_node and all(not wanted or value in wanted for wanted, value in filters)
-        )
+        if self.nodes and self.nodes.isdisjoint(job.nodes):
+            return False
+        return job.state in self.states and all(not wanted or value in wanted for wanted, value in filters)
 
     def _pages(self, states: Iterable[str], **query: object) -> Iterator[Json]:
         return self._gateway.pages("/jobs", "jobs", state=",".join(states), max_attempts=self.max_attempts, **query)

@@ -33,6 +33,7 @@ STATE_CODES = {
 """All of Slurm's states with their short codes. Commands accept them all, though Refab's jobs have only some."""
 
 ACTIVE_STATES = frozenset({"PENDING", "RUNNING", "SUSPENDED", "COMPLETING"})
+ENDED_IN_REFAB = ("succeeded", "failed", "cancelled")
 
 _USUAL_STATES = {
     "pending": "PENDING",

@@ -23,7 +23,7 @@ OUTAGE_REPORT_SECONDS = 2
 
 
 class StepRecorder:
-    """Sends the two reports of one step. A step never fails because of them.
+    """The sender of the two reports of one step, at its start and its end. A step never fails because of them.
 
     Each is sent by a fork, so that a running `srun` does not keep the HTTP client in the job's memory. If the report of
     the end cannot be delivered, it is kept in the job's folder on this node, and the next `srun` there sends it too.

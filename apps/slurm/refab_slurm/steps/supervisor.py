@@ -59,6 +59,7 @@ class StepSupervisor:
         """The exit codes of the tasks that have ended. A task that a signal ended has the signal's negative number."""
         self._reading_nodes = {node for rank, node in plan.node_of_rank.items() if not plan.input_file(rank)}
         self._awaited_receipts: set[int] = set()
+        """The nodes that have yet to confirm that their tasks have taken the last piece of input."""
         self._is_input_open = True
         self._timers: dict[str, tuple[float, Callable[[], None]]] = {}
         self._has_failed = False
@@ -213,7 +214,8 @@ class StepSupervisor:
 
     def _kill(self, problem: str) -> None:
         if not self._has_killed:
-            self._has_failed = self._has_killed = True
+            self._has_failed = True
+            self._has_killed = True
             report(f"error: {problem}")
             self._signal_tasks(signal.SIGKILL)
 
