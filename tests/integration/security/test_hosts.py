@@ -7,15 +7,16 @@ import stat
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import aclosing, contextmanager, suppress
 
 import psutil
 import pytest
 import trustme
+from nats.aio.client import RawCredentials
 
 from refab import Client
 from refab_common.bus.connection import connect
-from refab_common.bus.credentials import Credential, Key
+from refab_common.bus.credentials import Credential, Key, claims_of
 from refab_common.bus.join_tokens import JoinTokenClaims, signing_secret
 from refab_common.bus.wire import Numbering
 from refab_common.contracts import events
@@ -188,6 +189,26 @@ def test_a_revocation_is_not_undone_by_an_earlier_one_that_is_slow(nats_server, 
     monkeypatch.setattr("refab_gateway.auth.hosts.connect", slow_at_first)
     asyncio.run(steps())
     assert not is_let_in(settings)
+
+
+def test_a_gateway_that_starts_gives_the_account_a_later_date_since_its_permissions_may_be_new(nats_server, tmp_path):
+    dates = []
+
+    async def start_gateway():
+        async with aclosing(GatewayDatabase(None, tmp_path)) as database:
+            await database.prepare()
+            hosts = Hosts(database, nats_server.settings(), nats_server.secrets.issuer_file)
+            system = RawCredentials(hosts.issuer.system_credential().text)
+            async with await connect(nats_server.settings(), "test", user_credentials=system) as bus:
+                watching = asyncio.create_task(hosts.watch(bus, ask=None))
+                await asyncio.to_thread(wait_until, lambda: hosts._has_told_bus, "the bus to be told")
+                watching.cancel()
+                stored = await bus.request(f"$SYS.REQ.ACCOUNT.{hosts.issuer.account.public}.CLAIMS.LOOKUP", b"", 60)
+                dates.append(claims_of(stored.data.decode())["iat"])
+
+    asyncio.run(start_gateway())
+    asyncio.run(start_gateway())
+    assert dates[0] < dates[1]
 
 
 def test_a_revocation_outlasts_a_renewed_certificate_and_the_loss_of_the_buss_store(local):

@@ -8,10 +8,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from nats.aio.client import Client, RawCredentials
-from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
+from sqlalchemy import Connection, insert, select
 
 from refab_common.bus.connection import BUS_ERRORS, connect
 from refab_common.bus.issuer import Issuer, WorkerClaims
@@ -27,28 +27,18 @@ from refab_common.contracts.requests.credentials import (
 )
 from refab_common.errors import DatabaseAway, RefabError, Refused, Unreachable
 from refab_common.settings import RuntimeSettings
+from refab_gateway.storage import bus_keys
+from refab_gateway.storage.bus_keys import Enrolment, Kind
 from refab_gateway.storage.database import GatewayDatabase
-from refab_gateway.storage.tables import enrolments, join_token_uses, join_tokens, restricted_keys, revoked_keys, state
+from refab_gateway.storage.tables import enrolments, lock_for_writing, restricted_keys, revoked_keys, state
 
 CHECK_SECONDS = 2.0
 PILOTS_AT_ONCE = 5000
 """How many pilots one request to the provisioner asks about."""
 
-Kind = Literal["worker", "observer"]
 AskProvisioner = Callable[[FindEndedPilots], Awaitable[EndedPilots]]
 
 log = logging.getLogger(__name__)
-
-
-class Enrolment(NamedTuple):
-    """A row of the table `enrolments`."""
-
-    kind: Kind
-    name: str
-    public_key: str
-    issued_at: int
-    expires_at: int | None = None
-    pilot: str | None = None
 
 
 class Revocations(NamedTuple):
@@ -63,9 +53,6 @@ class Hosts:
 
     Both are kept in the gateway's database. NATS checks a credential by its signature alone, so it must be sent the
     whole list of revoked keys after each revocation, and again whenever it may have lost that list.
-
-    A worker's *restricted* credential reads only its own node's events. It is dated one second after the unrestricted
-    credential of the same key, because NATS revokes a key's credentials up to a date.
     """
 
     def __init__(
@@ -93,14 +80,12 @@ class Hosts:
         return self._issuer
 
     async def observers(self) -> list[Enrolment]:
-        found = await self._database.run(lambda connection: _find(connection, enrolments.c.kind == "observer"))
-        now = int(time.time())
-        return sorted(one for one in found if one.expires_at is None or one.expires_at >= now)
+        return await self._database.run(partial(bus_keys.find_unexpired, kind="observer", now=int(time.time())))
 
     async def is_enrolled(self, kind: Kind, name: str) -> bool:
         if "\0" in name:  # It comes from a URL's path, and PostgreSQL takes no NUL.
             return False
-        return bool(await self._database.run(lambda connection: _find(connection, _named(kind, name))))
+        return bool(await self._database.run(partial(bus_keys.find_named, kind=kind, name=name)))
 
     async def enrol(
         self,
@@ -123,35 +108,35 @@ class Hosts:
             raise Refused("this cluster admits no worker that needs to read every event; upgrade Refab on that host")
 
         def find_or_add(connection: Connection) -> Enrolment:
-            _delete_expired(connection, now)
-            existing = _find(connection, _named(kind, name))
-            if existing and existing[0].public_key != public_key:
+            bus_keys.delete_expired(connection, now)
+            existing = bus_keys.find_named(connection, kind, name)
+            if existing and existing.public_key != public_key:
                 raise name_is_taken(name, kind)
-            if not existing and _find(connection, enrolments.c.public_key == public_key):
+            if not existing and bus_keys.find(connection, enrolments.c.public_key == public_key):
                 raise Refused("this key is enrolled under another name")
-            if existing and not restricted and _restricted_since(connection, public_key):
+            if existing and not restricted and bus_keys.restricted_since(connection, public_key):
                 raise Refused(
                     f"node {name} has been upgraded, and an earlier release cannot use its credential; "
                     f"upgrade Refab on that host, or run `refab nodes remove {name}` and join again"
                 )
             if claims and not pilot:  # The provisioner counts a pilot's workers.
-                _use_join_token(connection, claims, public_key)
+                bus_keys.use_join_token(connection, claims, public_key)
             if existing:
-                return existing[0]
-            revoked_at = _revoked_up_to(connection, public_key)
+                return existing
+            revoked_at = bus_keys.revoked_up_to(connection, public_key)
             expires_at = None if valid_for is None else int(now + valid_for) + 1
             enrolment = Enrolment(kind, name, public_key, max(now, revoked_at + 1), expires_at, pilot)
             connection.execute(insert(enrolments), enrolment._asdict())
             if restricted:
-                _note_restricted(connection, public_key, enrolment.issued_at + 1, expires_at)
+                bus_keys.note_restricted(connection, public_key, enrolment.issued_at + 1, expires_at)
             return enrolment
 
         def transaction(connection: Connection) -> tuple[Enrolment, int]:
             enrolment = find_or_add(connection)
             if not restricted:
                 return enrolment, enrolment.issued_at
-            # A restore can bring back an enrolment whose date has since been revoked, of a host that joined again.
-            return enrolment, max(enrolment.issued_at + 1, _restricted_since(connection, public_key))
+            # An earlier release's restore may have brought back a date that was revoked before the host joined again.
+            return enrolment, max(enrolment.issued_at + 1, bus_keys.restricted_since(connection, public_key))
 
         enrolment, issued_at = await self._database.write(transaction)
         return issuer.user_jwt(role, name, public_key, issued_at, enrolment.expires_at, restricted), enrolment
@@ -173,14 +158,17 @@ class Hosts:
             raise Refused("this credential is not restricted")
 
         def is_due(connection: Connection) -> bool:
-            latest = max(_restricted_since(connection, new.public_key), _revoked_up_to(connection, new.public_key))
+            latest = max(
+                bus_keys.restricted_since(connection, new.public_key),
+                bus_keys.revoked_up_to(connection, new.public_key),
+            )
             return latest < new.issued_at
 
         def transaction(connection: Connection) -> None:
             if is_due(connection):
-                _revoke_key(connection, new.public_key, new.issued_at - 1, new.expires_at)
-                _note_restricted(connection, new.public_key, new.issued_at, new.expires_at)
-                _note_revision(connection, int(time.time()))
+                bus_keys.revoke_key(connection, new.public_key, new.issued_at - 1, new.expires_at)
+                bus_keys.note_restricted(connection, new.public_key, new.issued_at, new.expires_at)
+                bus_keys.note_revision(connection, int(time.time()))
 
         if await self._database.run(is_due):  # Every worker asks after each reconnection, and then nothing is due.
             await self._database.write(transaction)
@@ -191,8 +179,7 @@ class Hosts:
 
     async def workers_and_restricted_keys(self) -> tuple[list[Enrolment], set[str]]:
         def read(connection: Connection) -> tuple[list[Enrolment], set[str]]:
-            is_valid = enrolments.c.expires_at.is_(None) | (enrolments.c.expires_at >= int(time.time()))
-            workers = _find(connection, (enrolments.c.kind == "worker") & is_valid)
+            workers = bus_keys.find_unexpired(connection, "worker", int(time.time()))
             return workers, set(connection.scalars(select(restricted_keys.c.public_key)))
 
         return await self._database.run(read)
@@ -201,17 +188,17 @@ class Hosts:
         """Returns once the bus has disconnected the host or observer."""
         # A worker that was set up with the cluster never enrolled. Its key is derived from its name.
         not_enrolled = Enrolment(kind, name, self.issuer.key_of_worker(name).public, issued_at=0)
-        await self._revoke_all(lambda connection: _find(connection, _named(kind, name)) or [not_enrolled])
+        await self._revoke_all(lambda connection: [bus_keys.find_named(connection, kind, name) or not_enrolled])
 
     async def _revoke_all(self, choose: Callable[[Connection], list[Enrolment]]) -> None:
         now = int(time.time())
 
         def transaction(connection: Connection) -> None:
             revoked = choose(connection)
-            _delete_expired(connection, now)
+            bus_keys.delete_expired(connection, now)
             for enrolment in revoked:
-                _revoke(connection, enrolment, now)
-            _note_revision(connection, now)
+                bus_keys.revoke(connection, enrolment, now)
+            bus_keys.note_revision(connection, now)
 
         await self._database.write(transaction)
         async with self._sending:
@@ -221,10 +208,14 @@ class Hosts:
         """Revokes the workers of pilots that have ended, and sends the list again when it changes or NATS restarts."""
         last_sent = None
         last_error = ""
+        has_dated_account = False
         while self._issuer:
             try:
                 async with self._sending:
                     with suppress(DatabaseAway):
+                        if not has_dated_account:
+                            await self._database.run(_date_account)
+                            has_dated_account = True
                         await self._read_revocations()
                     situation = (self._revocations, bus.stats["reconnects"])
                     if self._revocations and bus.is_connected and situation != last_sent:
@@ -244,7 +235,7 @@ class Hosts:
         pilots = await self._database.run(lambda connection: tuple(connection.scalars(query)))
         for start in range(0, len(pilots), PILOTS_AT_ONCE):
             if ended := (await ask(FindEndedPilots(among=pilots[start : start + PILOTS_AT_ONCE]))).pilots:
-                await self._revoke_all(partial(_find, condition=enrolments.c.pilot.in_(ended)))
+                await self._revoke_all(partial(bus_keys.find, condition=enrolments.c.pilot.in_(ended)))
 
     async def _read_revocations(self) -> Revocations:
         """The caller holds `_sending`, because a server believes the list that it is sent last, even an older one."""
@@ -272,74 +263,16 @@ class Hosts:
         self._has_told_bus = True
 
 
+def _date_account(connection: Connection) -> None:
+    """The account also holds the roles' permissions, which this release may have changed.
+
+    Under the same date as before, a NATS server that missed the new version could pass the old one back to the others.
+    """
+    lock_for_writing(connection)
+    bus_keys.note_revision(connection, int(time.time()))
+
+
 def name_is_taken(name: str, kind: Kind = "worker") -> Refused:
     if kind == "observer":
         return Refused(f"there is an observer {name} already; `refab observers remove {name}` frees the name")
     return Refused(f"another host is node {name}; choose another --node, or free it with `refab nodes remove {name}`")
-
-
-def _named(kind: Kind, name: str) -> ColumnElement[bool]:
-    return (enrolments.c.kind == kind) & (enrolments.c.name == name)
-
-
-def _find(connection: Connection, condition: ColumnElement[bool]) -> list[Enrolment]:
-    return [Enrolment(*row) for row in connection.execute(select(enrolments).where(condition))]
-
-
-def _delete_expired(connection: Connection, now: int) -> None:
-    for table in (enrolments, revoked_keys, restricted_keys, join_tokens):
-        connection.execute(delete(table).where(table.c.expires_at < now))
-
-
-def _use_join_token(connection: Connection, claims: JoinTokenClaims, public_key: str) -> None:
-    """Counts the key among the token's hosts. The same key may use the token again."""
-    is_revoked = connection.scalar(select(join_tokens.c.is_revoked).filter_by(id=claims.id))
-    if is_revoked:
-        raise Refused("a host that joined with this token was removed; `refab nodes join-token` makes a new one")
-    if is_revoked is None:
-        connection.execute(insert(join_tokens).values(id=claims.id, expires_at=claims.expires_at, is_revoked=False))
-    keys = set(connection.scalars(select(join_token_uses.c.public_key).filter_by(join_token=claims.id)))
-    if public_key in keys:
-        return
-    if len(keys) >= claims.hosts:
-        raise Refused("the join token is spent; `refab nodes join-token --hosts N` makes one for several hosts")
-    connection.execute(insert(join_token_uses).values(join_token=claims.id, public_key=public_key))
-
-
-def _revoke(connection: Connection, enrolment: Enrolment, now: int) -> None:
-    key = enrolment.public_key
-    connection.execute(delete(enrolments).filter_by(public_key=key))
-    # A restricted credential can be dated a little ahead of the clock.
-    up_to = max(now, enrolment.issued_at + 1, _restricted_since(connection, key))
-    _revoke_key(connection, key, up_to, enrolment.expires_at)
-    connection.execute(delete(restricted_keys).filter_by(public_key=key))
-    # Its join token is revoked too, or the host could come back under another name.
-    used = select(join_token_uses.c.join_token).filter_by(public_key=key)
-    connection.execute(update(join_tokens).where(join_tokens.c.id.in_(used)).values(is_revoked=True))
-
-
-def _revoke_key(connection: Connection, key: str, up_to: int, expires_at: int | None) -> None:
-    # The key stays on the list until every credential that it has had is expired. None means never.
-    expiries = [expires_at, *connection.scalars(select(revoked_keys.c.expires_at).filter_by(public_key=key))]
-    last_expiry = None if None in expiries else max(filter(None, expiries))
-    connection.execute(delete(revoked_keys).filter_by(public_key=key))
-    connection.execute(insert(revoked_keys).values(public_key=key, revoked_at=up_to, expires_at=last_expiry))
-
-
-def _revoked_up_to(connection: Connection, key: str) -> int:
-    return connection.scalar(select(revoked_keys.c.revoked_at).filter_by(public_key=key)) or 0
-
-
-def _note_revision(connection: Connection, now: int) -> None:
-    revised_at = connection.execute(select(state.c.keys_revised_at)).scalar_one()
-    connection.execute(update(state).values(keys_revised_at=max(now, revised_at + 1)))
-
-
-def _restricted_since(connection: Connection, key: str) -> int:
-    """Returns 0 if the key may still have a credential that reads every event."""
-    return connection.scalar(select(restricted_keys.c.issued_at).filter_by(public_key=key)) or 0
-
-
-def _note_restricted(connection: Connection, key: str, issued_at: int, expires_at: int | None) -> None:
-    connection.execute(delete(restricted_keys).filter_by(public_key=key))
-    connection.execute(insert(restricted_keys).values(public_key=key, issued_at=issued_at, expires_at=expires_at))

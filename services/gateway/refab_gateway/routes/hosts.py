@@ -25,13 +25,14 @@ from refab_common.contracts.base import Done
 from refab_common.contracts.pools import AdmitWorker
 from refab_common.contracts.requests.inventory import GetNode, RemoveNode
 from refab_common.errors import BadInput, NotFound, Refused
-from refab_gateway.auth.hosts import Enrolment, name_is_taken
+from refab_gateway.auth.hosts import name_is_taken
 from refab_gateway.backend import Backend
 from refab_gateway.http.io import Unauthenticated
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.queries.worker_credentials import list_worker_credentials
 from refab_gateway.routes.cluster import tell_scheduler_of_change
 from refab_gateway.routes.parameters import CurrentBackend, NameInPath
+from refab_gateway.storage.bus_keys import Enrolment
 
 PILOT_GRACE_SECONDS = 3600.0
 """A pilot's credential is revoked when the pilot ends. If that is missed, it expires this long after the wall time."""

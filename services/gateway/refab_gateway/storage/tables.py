@@ -30,7 +30,8 @@ state = Table(
     Column("id", Integer, CheckConstraint("id = 1"), primary_key=True, autoincrement=False),
     # A new random value for each change to users or tokens. A counter could repeat itself after a restore.
     Column("accounts_version", Text, nullable=False),
-    # Rises with each revocation of a key. NATS servers that compare their lists keep the one with the later time.
+    # The date of the bus's account, which rises with each revocation and each start of a gateway. NATS servers that
+    # compare their versions of the account keep the later one.
     Column("keys_revised_at", BigInteger, nullable=False),
 )
 
