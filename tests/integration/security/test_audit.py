@@ -13,7 +13,8 @@ from refab_common.bus.credentials import Credential, Key
 from refab_common.contracts.api.audit import AuditPage
 from refab_common.contracts.base import Done
 from refab_common.errors import BadInput, Forbidden, Unreachable
-from refab_gateway.storage import tables
+from refab_gateway.audit.entries import new_entry, store_entries
+from refab_gateway.storage import bus_keys, tables
 from refab_gateway.storage.database import GatewayDatabase
 from refab_ops.backup.revocations import ReplacedAccess, keep_revocations
 from refab_ops.local_cluster.home import HomePaths
@@ -196,6 +197,8 @@ def test_a_restore_keeps_access_revoked_or_says_that_it_cannot_know(tmp_path, da
         hosts = {"lab": join(local, "lab", join_token), "stays": join(local, "stays")}
         local.refab("backup", file)
         hosts["later"] = join(local, "later")
+        hosts["new"] = join(local, "new")
+        hosts["watcher"] = client.add_observer("watcher").credential
         changes = [
             lambda: client.revoke_token(tokens["leaked"]),
             lambda: client.remove_user("gone"),
@@ -216,6 +219,8 @@ def test_a_restore_keeps_access_revoked_or_says_that_it_cannot_know(tmp_path, da
             assert f"token {tokens['leaked'].split('_')[1]} of leaked stays revoked" in restored.stdout
             for line in ("user gone stays removed", "host lab stays removed", "role viewer, and not operator"):
                 assert line in restored.stdout
+            for who in ("host new", "observer watcher"):
+                assert f"{who} joined after the backup, and stays enrolled" in restored.stdout
             assert "warning" not in restored.stderr
         users = {name: Client(local.client.url, token) for name, token in tokens.items()}
         assert users["kept"].whoami().user.role == "operator"
@@ -227,6 +232,10 @@ def test_a_restore_keeps_access_revoked_or_says_that_it_cannot_know(tmp_path, da
         assert "gone" not in [user.name for user in local.client.users()]
         wait_until(lambda: not may_use_bus(local, hosts["lab"]), "the bus to be told")
         assert [may_use_bus(local, hosts[name]) for name in ("later", "stays")] == [False, True]
+        assert [may_use_bus(local, hosts[name]) for name in ("new", "watcher")] == [True, True]
+        local.client.remove_node("new")
+        local.client.remove_observer("watcher")
+        assert [may_use_bus(local, hosts[name]) for name in ("new", "watcher")] == [False, False]
         with pytest.raises(Refused, match="was removed"):
             join(local, "back", join_token)
         assert local.client.audit()[: len(before)] == before
@@ -257,6 +266,47 @@ def test_a_restore_over_another_cluster_or_a_damaged_database_does_not_claim_to_
         assert "cannot know what was revoked" in restored.stderr
 
 
+def test_the_later_enrolment_of_a_name_or_a_key_is_kept_unless_it_is_revoked_or_expired(tmp_path):
+    def host(name, key, issued_at, **others):
+        return bus_keys.Enrolment("worker", name, key, issued_at, **others)
+
+    in_backup = [host("same", "S", 100), host("renamed", "R", 100), host("new-key", "OLD", 100)]
+    valid = [host("new-key", "NEW", 200), host("other-name", "R", 200), host("p", "P", 200, pilot="p"), in_backup[0]]
+    invalid = [host("expired", "E", 200, expires_at=300), host("removed", "X", 50)]
+    entry = new_entry("gateway.start")
+    replaced = ReplacedAccess()
+    replaced.rows[tables.audit_log] = [{"id": entry.id}]
+    replaced.rows[tables.enrolments] = [one._asdict() for one in valid + invalid]
+    replaced.rows[tables.revoked_keys] = [{"public_key": "R", "revoked_at": 199, "expires_at": None}]
+    replaced.rows[tables.restricted_keys] = [{"public_key": "NEW", "issued_at": 201, "expires_at": None}]
+
+    def restore(connection):
+        store_entries(connection, [entry])
+        connection.execute(tables.enrolments.insert(), [one._asdict() for one in in_backup])
+        bus_keys.revoke_key(connection, "X", 60, None)
+
+        assert keep_revocations(connection, replaced).kept == (
+            "the key that the backup has for host new-key is revoked",
+            "host new-key joined after the backup, and stays enrolled",
+            "host other-name joined after the backup, and stays enrolled",
+            "the workers of pilots that joined after the backup are revoked when those end (1 in all)",
+        )
+        assert bus_keys.find_unexpired(connection, "worker", 0) == valid
+        assert bus_keys.restricted_since(connection, "NEW") == 201
+        assert bus_keys.revoked_up_to(connection, "OLD") > 100
+
+    in_new_database(tmp_path, restore)
+
+
+def in_new_database(folder, work):
+    async def steps():
+        async with aclosing(GatewayDatabase(None, folder)) as database:
+            await database.prepare()
+            return await database.run(work)
+
+    return asyncio.run(steps())
+
+
 def test_a_host_that_was_only_upgraded_since_the_backup_is_not_taken_for_a_removed_one(tmp_path):
     enrolled = {"kind": "worker", "name": "lab", "public_key": "K", "issued_at": 100}
     replaced = ReplacedAccess()
@@ -269,9 +319,4 @@ def test_a_host_that_was_only_upgraded_since_the_backup_is_not_taken_for_a_remov
         of_keys = (tables.enrolments, tables.revoked_keys, tables.restricted_keys)
         return kept, [connection.scalar(table.select().with_only_columns(table.c.public_key)) for table in of_keys]
 
-    async def steps():
-        async with aclosing(GatewayDatabase(None, tmp_path)) as database:
-            await database.prepare()
-            return await database.run(restore)
-
-    assert asyncio.run(steps()) == ((), ["K", "K", "K"])
+    assert in_new_database(tmp_path, restore) == ((), ["K", "K", "K"])

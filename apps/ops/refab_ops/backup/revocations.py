@@ -1,6 +1,7 @@
 """Keeps a restore from giving back access that was taken away after the backup, and from shortening the audit log.
 
 The gateway's database that is about to be replaced is read first. What it knows is then applied to the restored one.
+That includes the hosts that joined after the backup, because a gateway can revoke only a key that it knows.
 """
 
 import time
@@ -15,7 +16,7 @@ from refab_common.contracts.base import Model
 from refab_common.errors import RefabError
 from refab_common.storage import marks
 from refab_gateway.auth.ended_tokens import end_tokens
-from refab_gateway.storage import tables
+from refab_gateway.storage import bus_keys, tables
 from refab_ops.backup.installation import Installation, naming_failures
 from refab_ops.backup.snapshot import find_database
 
@@ -29,16 +30,18 @@ _READ = (
     tables.users,
     tables.removed_users,
     tables.tokens,
+    tables.enrolments,
     tables.revoked_keys,
     tables.restricted_keys,
 )
+_KINDS = {"worker": "host", "observer": "observer"}
 
 
 class Revocations(Model):
     """What a restore has done about the access that was taken away since the backup."""
 
     kept: tuple[str, ...] = ()
-    """One line for each token, host or user that has less access than the backup gives it."""
+    """One line for each token, host or user that has less access than the backup gives it, and for each later host."""
     is_complete: bool = False
     """If this is false, the restore may have revived other access."""
 
@@ -84,10 +87,13 @@ def keep_revocations(connection: Connection, replaced: ReplacedAccess) -> Revoca
     known_tokens = replaced.column(tables.tokens, "digest") | replaced.column(tables.ended_tokens, "digest")
     shares_tokens = not known_tokens.isdisjoint(connection.scalars(select(tables.tokens.c.digest)))
     kept = _keep_tokens_revoked(connection, replaced, is_continued)
-    if is_successor or shares_tokens:  # Another cluster's users have nothing to do with these, whatever their names.
+    is_same_cluster = is_successor or shares_tokens
+    if is_same_cluster:  # Another cluster's users have nothing to do with these, whatever their names.
         kept += _keep_users_removed(connection, replaced)
         kept += _keep_users_lowered(connection, replaced)
     kept += _keep_keys_revoked(connection, replaced)
+    if is_same_cluster:
+        kept += _keep_later_enrolments(connection, replaced)
     for table in _MERGED:
         _add_missing_rows(connection, table, replaced)
     for row in replaced.rows[tables.join_tokens]:
@@ -156,6 +162,7 @@ def _keep_keys_revoked(connection: Connection, replaced: ReplacedAccess) -> list
     earlier = {row["public_key"]: row["revoked_at"] for row in _rows(connection, tables.revoked_keys)}
     enrolments = {row["public_key"]: row for row in _rows(connection, tables.enrolments)}
     restricted = {row["public_key"]: row for row in replaced.rows[tables.restricted_keys]}
+    still_enrolled = replaced.column(tables.enrolments, "public_key")
     kept = []
     others = 0
     for revoked in replaced.rows[tables.revoked_keys]:
@@ -168,9 +175,11 @@ def _keep_keys_revoked(connection: Connection, replaced: ReplacedAccess) -> list
         enrolment = enrolments.get(key)
         if key in restricted:  # The host was not removed. It has traded its credential for a restricted one.
             connection.execute(insert(tables.restricted_keys), restricted[key])
+        elif key in still_enrolled:  # It has joined again, so `_keep_later_enrolments` replaces its enrolment.
+            continue
         elif enrolment and enrolment["issued_at"] <= revoked["revoked_at"]:
             connection.execute(delete(tables.enrolments).filter_by(public_key=key))
-            kept.append(f"{'host' if enrolment['kind'] == 'worker' else 'observer'} {enrolment['name']} stays removed")
+            kept.append(f"{_KINDS[enrolment['kind']]} {enrolment['name']} stays removed")
         else:
             others += 1
     if others:
@@ -179,6 +188,37 @@ def _keep_keys_revoked(connection: Connection, replaced: ReplacedAccess) -> list
     revised_at = connection.execute(select(tables.state.c.keys_revised_at)).scalar_one()
     revised_at = max([revised_at, *replaced.column(tables.state, "keys_revised_at")]) + 1
     connection.execute(update(tables.state).values(keys_revised_at=revised_at))
+    return kept
+
+
+def _keep_later_enrolments(connection: Connection, replaced: ReplacedAccess) -> list[str]:
+    """This gives no access, because the bus accepts these hosts and observers whether or not they are listed."""
+    now = int(time.time())
+    bus_keys.delete_expired(connection, now)
+    restricted = {row["public_key"]: row["issued_at"] for row in replaced.rows[tables.restricted_keys]}
+    kept = []
+    pilots = 0
+    for later in (bus_keys.Enrolment(**row) for row in replaced.rows[tables.enrolments]):
+        key = later.public_key
+        has_expired = later.expires_at is not None and later.expires_at < now
+        # The replaced database can be an old copy, which lacks a removal that the backup has.
+        is_revoked = bus_keys.revoked_up_to(connection, key) >= restricted.get(key, later.issued_at)
+        in_backup = bus_keys.find_named(connection, later.kind, later.name)
+        if has_expired or is_revoked or in_backup == later:
+            continue
+        if in_backup and in_backup.public_key != key:  # Its key would otherwise stay valid, and be known to nobody.
+            bus_keys.revoke(connection, in_backup, now)
+            kept.append(f"the key that the backup has for {_KINDS[later.kind]} {later.name} is revoked")
+        connection.execute(delete(tables.enrolments).filter_by(public_key=key))
+        connection.execute(insert(tables.enrolments), later._asdict())
+        if key in restricted:
+            bus_keys.note_restricted(connection, key, restricted[key], later.expires_at)
+        if later.pilot:
+            pilots += 1
+        else:
+            kept.append(f"{_KINDS[later.kind]} {later.name} joined after the backup, and stays enrolled")
+    if pilots:
+        kept.append(f"the workers of pilots that joined after the backup are revoked when those end ({pilots} in all)")
     return kept
 
 

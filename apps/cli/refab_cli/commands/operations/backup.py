@@ -13,8 +13,9 @@ from refab_common.errors import BadInput
 
 _REVOCATIONS_ARE_UNKNOWN = (
     "warning: this restore cannot know what was revoked since the backup. Tokens that were revoked and hosts that were "
-    "removed since then are valid again, removed users are back, and lowered roles are as they were. The audit log may "
-    "lack that time too. Check `refab tokens list`, `refab users`, `refab nodes` and `refab observers list`"
+    "removed since then are valid again, removed users are back, and lowered roles are as they were. Hosts that joined "
+    "since then cannot be revoked until they enrol again, and the audit log may lack that time. Check "
+    "`refab tokens list`, `refab users`, `refab nodes` and `refab observers list`"
 )
 
 app = typer.Typer()
