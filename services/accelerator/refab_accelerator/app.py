@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from refab_accelerator import build_results
+from refab_accelerator.domain.build_tools import RecordNodeLabels
 from refab_accelerator.domain.core import AcceleratorCore
 from refab_accelerator.domain.image_builds import CollectImageBuild
 from refab_accelerator.domain.settings import AcceleratorSettings
@@ -30,6 +31,9 @@ class Accelerator(Service[AcceleratorCore]):
 
     def is_unused(self) -> bool:
         return not self.core.has_regions
+
+    async def run_background_work(self) -> None:
+        self.notify(RecordNodeLabels())
 
     @handles
     async def list_images(self, query: ListImages) -> Images:

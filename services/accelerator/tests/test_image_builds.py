@@ -2,12 +2,14 @@
 
 import pytest
 
+from refab_accelerator.domain.build_tools import RecordNodeLabels
 from refab_accelerator.domain.image_builds import UNUSED_RESULTS_KEPT
 from refab_common.contracts import events
 from refab_common.contracts.image_builds import BuildImage, ImageBuildFailed, ImageBuildRequested, ImageBuilt
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests.accelerator import ChangeImage
 from refab_common.contracts.requests.scheduler import SetNamespace
+from refab_common.core import Input
 from refab_common.errors import Forbidden, NotFound, Refused
 from refab_simulator.machine import Behaviour
 from support.fixtures import fpga
@@ -107,6 +109,17 @@ def test_an_operator_can_retry_a_failed_or_cancelled_build(lab):
     assert lab.job(job).state == "succeeded"
     assert lab.ask(BuildImage(image="crc")).state == "built"
     assert len(lab.published(ImageBuildRequested)) == 2
+
+
+def test_the_first_source_can_be_built_without_a_word_from_the_inventory(lab):
+    lab.parts["accelerator"].inbox.append(Input(RecordNodeLabels()))  # The service does this when it starts.
+    lab.deliver("accelerator")
+    lab.settle()
+    lab.parts["inventory"].paused = True
+
+    add_crc(lab)
+
+    assert lab.ask(BuildImage(image="crc")).state == "building"
 
 
 def test_running_jobs_keep_the_old_image_and_new_jobs_wait_for_the_changed_source(lab):

@@ -9,14 +9,13 @@ import pytest
 from starlette.routing import Match
 
 from refab_common.contracts.api.accounts import User
+from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests.scheduler import Changed
-from refab_common.errors import NotFound, Refused
 from refab_gateway.application import ROUTES, make_router
 from refab_gateway.auth.callers import CALLER, Caller
 from refab_gateway.http.openapi import make_document
 from refab_gateway.http.routing import PREFIX, ApiRoute, RouteGroup
 from refab_gateway.queries import job_changes
-from refab_gateway.routes import devices
 
 
 class RecordingBackend:
@@ -155,16 +154,7 @@ def test_bad_input_is_described_in_our_words(path, body, status, message):
     assert (given, reply["error"]["message"]) == (status, message)
 
 
-def test_a_build_is_asked_for_again_while_the_tools_of_the_nodes_are_unknown(monkeypatch):
-    monkeypatch.setattr(devices, "BUILD_RETRY_SECONDS", (0, 0))
-    no_tools = Refused("no node has the tools")
-
-    def build(*answers):
-        backend = AsyncMock(ask=AsyncMock(side_effect=answers))
-        return asyncio.run(devices.build_image("crc", backend))
-
-    assert build(no_tools, no_tools, "building") == "building"
-    with pytest.raises(Refused, match="no node has the tools"):
-        build(no_tools, no_tools, no_tools, "building")
-    with pytest.raises(NotFound):
-        build(NotFound("the catalogue has no image crc"), "building")
+def test_a_change_of_a_namespace_sends_the_scheduler_only_what_was_given():
+    backend = RecordingBackend(Namespace(name="optics"))
+    assert post("/namespaces/optics", {"max_cpus": 4, "max_jobs": None}, backend=backend)[0] == 200
+    assert (backend.asked.namespace.max_cpus, backend.asked.fields) == (4, ("max_cpus", "max_jobs"))

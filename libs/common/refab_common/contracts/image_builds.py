@@ -181,7 +181,7 @@ class ImageSourceAdded(Event, wire_type="image-source-added"):
 
 
 class NodeDescriptionsRequested(Event, wire_type="node-descriptions-requested"):
-    """The accelerator has its first image source, and asks the inventory to repeat every node with its labels."""
+    """The accelerator begins to record the nodes' labels, and asks the inventory to repeat every node with them."""
 
 
 class ImageBuildRequested(Event, wire_type="image-build-requested"):

@@ -6,6 +6,7 @@ An `ImageSource` says how to build one image. Its `spec.require` has the selecto
 from collections import defaultdict
 from dataclasses import dataclass
 
+from refab_common.contracts.base import Notice
 from refab_common.contracts.image_builds import ImageSource, NodeDescriptionsRequested
 from refab_common.contracts.matching import Selector
 from refab_common.contracts.resources import Node
@@ -27,11 +28,12 @@ class NodeSize:
     memory_bytes: int
 
 
-class BuildTools:
-    """The labels of all nodes. Workers report each tool as a label whose value is its version.
+class RecordNodeLabels(Notice, wire_type="record-node-labels"):
+    """The service sends this when it starts, so that the nodes' tools are known before the first image needs them."""
 
-    Nodes are recorded only after `start_recording`, so a cluster without image sources pays nothing for this.
-    """
+
+class BuildTools:
+    """The labels of all nodes from `start_recording` on. Workers report each tool as a label with its version."""
 
     def __init__(self, core: Core) -> None:
         self._core = core

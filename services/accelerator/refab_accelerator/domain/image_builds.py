@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from refab_accelerator.domain.build_tools import BuildTools, Versions, selectors_for
+from refab_accelerator.domain.build_tools import BuildTools, RecordNodeLabels, Versions, selectors_for
 from refab_accelerator.domain.catalogue import Catalogue
 from refab_accelerator.domain.fleet import Fleet
 from refab_common.contracts import image_builds as contracts
@@ -86,13 +86,17 @@ class ImageBuilds:
         self._builds = Records(core, "image-builds", ImageBuild)
         self._counters = Records(core, "image-build-counters", int)
 
+    @handles
+    def record_node_labels(self, notice: RecordNodeLabels) -> None:
+        self.tools.start_recording()
+
     # Operators
 
     @handles
     def add_source(self, command: contracts.AddImageSource) -> Image:
         source, name = command.source, command.source.image.name
         known = self.sources.get(name)
-        self.tools.start_recording()
+        self.tools.start_recording()  # Simulations and earlier exports have no `RecordNodeLabels`.
         if source != known:
             self.sources.put(name, source)
             self._forget_failures(source)  # The change may be the cure, such as more memory.

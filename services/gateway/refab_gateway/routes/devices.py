@@ -1,6 +1,5 @@
 """The routes for accelerator devices, their regions and the images that are loaded on them."""
 
-import asyncio
 from typing import Annotated, Literal
 
 from fastapi import Path
@@ -18,7 +17,7 @@ from refab_common.contracts.requests.accelerator import (
     Regions,
 )
 from refab_common.contracts.resources import Image
-from refab_common.errors import BadInput, NotFound, Refused
+from refab_common.errors import BadInput, Refused
 from refab_gateway.admission.reviews import NewJob, review_new_jobs
 from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
@@ -27,9 +26,6 @@ from refab_gateway.queries.devices import list_devices
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, NameInPath
 
 group = RouteGroup("Devices")
-
-BUILD_RETRY_SECONDS = (0.05, 0.1, 0.25, 0.5, 1)
-"""The pauses between the tries of a refused request for a build."""
 
 
 @group.get("/devices", role="viewer")
@@ -89,15 +85,6 @@ async def add_image(body: ImageInput, backend: CurrentBackend, caller: CurrentCa
 @group.post("/images/{name:path}/build", role="operator")
 async def build_image(name: NameInPath, backend: CurrentBackend) -> ImageBuildStatus:
     """Build an image from its sources."""
-    # The accelerator service asks for the nodes' tools when it gets its first image source. Until the inventory has
-    # answered, it refuses a build as if no node had them.
-    for seconds in BUILD_RETRY_SECONDS:
-        try:
-            return await backend.ask(BuildImage(image=name))
-        except NotFound:
-            raise
-        except Refused:
-            await asyncio.sleep(seconds)
     return await backend.ask(BuildImage(image=name))
 
 
