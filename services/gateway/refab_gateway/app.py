@@ -47,6 +47,7 @@ from refab_gateway.images.cleanup import sweep_files
 from refab_gateway.images.stored import add_stored_image
 from refab_gateway.job_file_cleanup import sweep_job_files
 from refab_gateway.job_file_receiver import JobFileReceiver
+from refab_gateway.queries.storage_limits import keep_storage_limits_copied
 from refab_gateway.routes.workflows import prepare_task, review_priorities_from_file
 from refab_gateway.settings import GatewaySettings
 from refab_gateway.slurm_settings import SlurmSettings
@@ -101,25 +102,23 @@ async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
         await quotas.refresh()
         hosts = Hosts(database, runtime, settings.nats_issuer, settings.unrestricted_joins)
         async with answering(runtime, "gateway", answers) as bus, StrictTaskGroup() as tasks:
-            ownership = FileOwnership(folder, files)
-            addresses = tuple(settings.bus_addresses.replace(",", " ").split())
             index = EventIndex(folder)
             audit = AuditLog(database, settings.audit_retention, settings.token)
             backend = Backend(
-                bus,
-                runtime,
-                files,
-                quotas,
-                accounts,
-                ownership,
-                hosts,
-                index,
-                audit,
-                settings.own_images,
-                addresses,
-                slurm,
-                settings.has_notifier,
-                webhook,
+                bus=bus,
+                runtime=runtime,
+                files=files,
+                quotas=quotas,
+                accounts=accounts,
+                file_ownership=FileOwnership(folder, files),
+                hosts=hosts,
+                event_index=index,
+                audit=audit,
+                allows_own_images=settings.own_images,
+                bus_addresses=tuple(settings.bus_addresses.replace(",", " ").split()),
+                slurm=slurm,
+                has_notifier=settings.has_notifier,
+                admission=webhook,
             )
             receiver = JobFileReceiver(backend)
             session_tasks = (database.store_check.watch, partial(relay_messages, "gateway"))
@@ -128,6 +127,7 @@ async def _run(runtime: RuntimeSettings, settings: GatewaySettings) -> None:
                 await asyncio.wait_for(database.store_check.has_reported.wait(), STORE_CHECK_SECONDS)
             tasks.create_task(accounts.cache.keep_fresh())
             tasks.create_task(quotas.keep_fresh())
+            tasks.create_task(keep_storage_limits_copied(backend))
             started_with = _audited_settings(settings) | admission.summary
             audit.add(new_entry("gateway.start", target=socket.gethostname(), details=started_with))
             tasks.create_task(audit.keep_writing())

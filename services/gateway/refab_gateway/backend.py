@@ -46,8 +46,6 @@ class Backend:
     slurm: SlurmSettings = field(default_factory=SlurmSettings)
     has_notifier: bool = False
     admission: AdmissionWebhook | None = None
-    changing_namespaces: asyncio.Lock = field(default_factory=asyncio.Lock)
-    """A change reads a namespace and writes all of it back, so two changes must not overlap."""
     image_checks: defaultdict[str, asyncio.Semaphore] = field(
         default_factory=lambda: defaultdict(lambda: asyncio.Semaphore(IMAGE_CHECKS_AT_ONCE))
     )

@@ -11,6 +11,7 @@ import pytest
 from sqlalchemy import Engine, event
 
 from refab_common.contracts.requests.accelerator import Files, FindUnusedFiles, Images, ListImages
+from refab_common.contracts.requests.scheduler import Namespaces, NamespaceView
 from refab_common.errors import StorageLimitReached
 from refab_common.units import KIB, MIB
 from refab_gateway import job_file_cleanup
@@ -19,6 +20,7 @@ from refab_gateway.filestore.file_ownership import FileOwnership
 from refab_gateway.filestore.quotas import StorageQuotas
 from refab_gateway.filestore.store import JOB_FILES, FileStore
 from refab_gateway.images import cleanup as image_cleanup
+from refab_gateway.queries.storage_limits import copy_storage_limits
 from refab_gateway.storage.database import GatewayDatabase
 from refab_gateway.storage.stored_files import Uploader
 
@@ -177,5 +179,27 @@ def test_a_sweep_spares_an_old_file_that_the_other_gateway_has_just_promised_to_
         await job_file_cleanup._sweep(second, retention=3600)
 
         assert await first.files.missing_job_files([promised, forgotten]) == (forgotten,)
+
+    with_gateways(test)
+
+
+def test_the_copy_of_the_limits_follows_the_scheduler_although_a_gateway_is_slow(with_gateways):
+    limits = {"optics": MIB}
+
+    async def list_namespaces(query):
+        views = [NamespaceView.model_construct(name=name, max_stored_bytes=most) for name, most in limits.items()]
+        return Namespaces(namespaces=views)
+
+    async def test(slow, fast):
+        async def list_namespaces_and_be_overtaken(query):
+            reply = await list_namespaces(query)
+            limits["optics"] = 2 * MIB
+            await copy_storage_limits(fast)
+            return reply
+
+        fast.ask = list_namespaces
+        slow.ask = list_namespaces_and_be_overtaken
+        await copy_storage_limits(slow)
+        assert await fast.quotas.limits() == {"optics": 2 * MIB}  # The scheduler does not know the namespace `lab`.
 
     with_gateways(test)

@@ -329,6 +329,7 @@ def test_the_gateway_the_monitor_and_the_provisioner_start_afresh_without_losing
     with LocalCluster(tmp_path / "home", NODE, env={"REFAB_DATABASE_URL": database_url}) as cluster:
         cluster.refab("users", "add", "ada")
         cluster.refab("run", "--", "echo", "kept")
+        cluster.client.set_namespace("optics", max_stored=8192)
         cluster.refab("down")
         lost = ("gateway", "monitor", "provisioner")
         for service in lost:
@@ -341,4 +342,5 @@ def test_the_gateway_the_monitor_and_the_provisioner_start_afresh_without_losing
         cluster.up()
         assert "ada" not in cluster.refab("users", "list").stdout
         assert cluster.refab("logs", "1").stdout == "kept\n"
+        wait_until(lambda: cluster.client.namespace_storage("optics").max_stored_bytes == 8192, "the limit's copy")
         assert cluster.refab("run", "--", "echo", "new").stdout == "new\n"

@@ -9,7 +9,7 @@ from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests.accelerator import ChangeRegions
 from refab_common.contracts.requests.inventory import ChangeNode
-from refab_common.contracts.requests.scheduler import ChangeJob, SetNamespace
+from refab_common.contracts.requests.scheduler import ChangeJob, ChangeNamespace
 from refab_common.contracts.requests.updates import UpdateJobs
 from refab_common.errors import Refused
 from support.command_line.in_process import run_in_this_process
@@ -44,9 +44,7 @@ class MemoryClient(refab.Client):
             case ["regions"]:
                 command = ChangeRegions(user="operator", **body)
             case ["namespaces", name]:
-                (old,) = (one for one in self.namespaces() if one.name == name)
-                fields = {field: getattr(old, field) for field in Namespace.model_fields}
-                command = SetNamespace(namespace=Namespace(**fields | body))
+                command = ChangeNamespace(namespace=Namespace(name=name, **body), fields=tuple(body))
             case _:
                 raise NotImplementedError(path)
         answer = self._cluster.ask(command)

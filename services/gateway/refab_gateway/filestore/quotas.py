@@ -34,8 +34,8 @@ class StorageQuotas:
     def __init__(self, database: GatewayDatabase, files: FileStore) -> None:
         self._database = database
         self._files = files
-        self._limited: set[str] = set()
-        """The namespaces that had a limit at the last refresh."""
+        self._limits: dict[str, int] = {}
+        """By namespace, the limits that there were at the last refresh."""
         self._unwritten: dict[tuple[Uploader, FileKind], dict[str, int]] = {}
         self._writing = asyncio.Lock()
         self._counted_environments: set[tuple[str, str]] = set()
@@ -60,11 +60,15 @@ class StorageQuotas:
                     self._unwritten.setdefault(key, {}).update(sizes)
                     raise
             totals = await self._database.run(stored_files.totals)
-            self._limited = {namespace for namespace, (_, most) in totals.items() if most is not None}
+            self._limits = {namespace: most for namespace, (_, most) in totals.items() if most is not None}
         return {namespace: stored for namespace, (stored, _) in totals.items()}
 
+    async def limits(self) -> dict[str, int]:
+        await self.totals()
+        return self._limits
+
     async def set_limit(self, namespace: str, max_bytes: int | None) -> None:
-        await self._database.write(partial(stored_files.set_limit, namespace=namespace, max_bytes=max_bytes))
+        await self._database.run(partial(stored_files.set_limit, namespace=namespace, max_bytes=max_bytes))
         await self.totals()
 
     async def describe(self, namespace: str) -> NamespaceStorage:
@@ -75,7 +79,7 @@ class StorageQuotas:
 
     async def count(self, uploader: Uploader, kind: FileKind, sizes: Mapping[str, int]) -> None:
         """Takes files' sizes by digest. Raises StorageLimitReached if the namespace has no room for the new ones."""
-        if sizes and uploader.namespace in self._limited:
+        if sizes and uploader.namespace in self._limits:
             await self._add(uploader, kind, sizes, enforce=True)
         elif sizes:
             self._unwritten.setdefault((uploader, kind), {}).update(sizes)
@@ -110,7 +114,7 @@ class StorageQuotas:
             received = reserved = 0
             async for chunk in chunks:
                 received += len(chunk)
-                if max(size, received) > max(reserved, UNRESERVED_BYTES) and uploader.namespace in self._limited:
+                if max(size, received) > max(reserved, UNRESERVED_BYTES) and uploader.namespace in self._limits:
                     more = (size or received + received // 8) - reserved
                     reservations.append(secrets.token_hex(16))
                     await self.count(uploader, "upload", {reservations[-1]: more})

@@ -9,20 +9,21 @@ from refab_common.contracts.api.storage import FreedStorage, NamespaceStorage
 from refab_common.contracts.base import Done, Duration
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests.scheduler import (
+    ChangeNamespace,
     GetPolicy,
     ListNamespaces,
     Namespaces,
     PolicyView,
     RemoveNamespace,
-    SetNamespace,
 )
-from refab_common.errors import DatabaseAway, NotFound
+from refab_common.errors import DatabaseAway, NotFound, Unreachable
 from refab_common.validation import checked
 from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
 from refab_gateway.http.inputs import RouteInput, fields_of
 from refab_gateway.http.routing import RouteGroup
 from refab_gateway.job_file_cleanup import free_job_files
+from refab_gateway.queries.storage_limits import copy_storage_limits
 from refab_gateway.routes.parameters import CurrentBackend, CurrentCaller, NameInPath
 
 group = RouteGroup("Cluster")
@@ -54,25 +55,21 @@ async def set_namespace(name: NameInPath, body: NamespaceInput, backend: Current
 
     Null lifts a limit, and the limits that are left out stay as they are.
     """
-    async with backend.changing_namespaces:
-        known = (await backend.ask(ListNamespaces())).namespaces
-        old = next((dict(namespace) for namespace in known if namespace.name == name), {})
-        kept = {field: value for field, value in old.items() if field in Namespace.model_fields}
-        # A dump would leave out the limits that are null, and so would not lift them.
-        fields = kept | {field: getattr(body, field) for field in body.model_fields_set} | {"name": name}
-        namespace = checked(Namespace, **fields)
-        if "max_stored_bytes" in body.model_fields_set:  # This comes first, so that a limit which is shown is in force.
-            await backend.quotas.set_limit(name, namespace.max_stored_bytes)
-        return await backend.ask(SetNamespace(namespace=namespace))
+    changes = {field: value for field, value in body if field in body.model_fields_set}
+    wanted = checked(Namespace, **changes, name=name)
+    namespace = await backend.ask(ChangeNamespace(namespace=wanted, fields=tuple(changes)))
+    if "max_stored_bytes" in changes:
+        await copy_storage_limits(backend)
+    return namespace
 
 
 @group.post("/namespaces/{name}/remove", role="operator")
 async def remove_namespace(name: NameInPath, backend: CurrentBackend) -> Done:
     """Remove a namespace."""
-    async with backend.changing_namespaces:
-        done = await backend.ask(RemoveNamespace(name=name))
-        await backend.quotas.set_limit(name, None)
-        return done
+    done = await backend.ask(RemoveNamespace(name=name))
+    with suppress(Unreachable):  # The background task then does it. A repeated removal would be refused.
+        await copy_storage_limits(backend)
+    return done
 
 
 @group.get("/namespaces/{name}/storage", role="viewer")

@@ -247,6 +247,11 @@ class SchedulerCore(Core):
         return request.namespace
 
     @handles
+    def change_namespace(self, request: requests.ChangeNamespace) -> Namespace:
+        changed = self.namespaces.with_changes(request.namespace, request.fields)
+        return self.set_namespace(requests.SetNamespace(namespace=changed))
+
+    @handles
     def remove_namespace(self, request: requests.RemoveNamespace) -> Done:
         self.namespaces.remove(request.name)
         self._apply_namespace(request.name)

@@ -10,9 +10,9 @@ from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.jobs.worker_features import WORKER_FEATURES
 from refab_common.contracts.policy import Namespace
 from refab_common.contracts.requests.job_filters import ChangeMatchingJobs, JobFilter
-from refab_common.contracts.requests.scheduler import FindRescuable, ReserveId, SubmitBatch, SubmitJob
+from refab_common.contracts.requests.scheduler import ChangeNamespace, FindRescuable, ReserveId, SubmitBatch, SubmitJob
 from refab_common.contracts.workflows import NodeJobRequested
-from refab_common.errors import Refused
+from refab_common.errors import BadInput, Refused
 from refab_replay.redaction import redact
 from refab_replay.testing import replayed
 from refab_scheduler.domain.jobs.workflows import RESERVED_SECONDS
@@ -344,3 +344,16 @@ def test_decisions_under_limits_replay(tmp_path, redacted):
     cluster.advance(10)
     export = write_export(tmp_path / "export", redact(cluster.stream) if redacted else cluster.stream)
     assert replayed(export).job(job).reason.code == "time-limit"
+
+
+def test_a_change_of_a_namespace_keeps_what_other_changes_have_set(lab):
+    def change(**limits):
+        command = ChangeNamespace(namespace=Namespace(name="optics", **limits), fields=tuple(limits))
+        return lab.ask(ChangeNamespace.model_validate_json(command.model_dump_json()))
+
+    change(max_cpus=4, max_stored_bytes=4096)
+    change(max_time_limit=3600)
+    with pytest.raises(BadInput, match="is over the longest one"):
+        change(default_time_limit=7200, max_cpus=8)
+
+    assert change(max_stored_bytes=None) == Namespace(name="optics", max_cpus=4, max_time_limit=3600)

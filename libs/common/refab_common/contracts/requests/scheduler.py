@@ -404,6 +404,15 @@ class SetNamespace(Command[Namespace], wire_type="set-namespace"):
     namespace: Namespace
 
 
+class ChangeNamespace(Command[Namespace], wire_type="change-namespace"):
+    """Changes some settings of a namespace, which it creates if it is new. Running jobs are left alone."""
+
+    service = "scheduler"
+    namespace: Namespace
+    fields: tuple[str, ...]
+    """The fields of `namespace` that are meant. The others keep their present values."""
+
+
 class RemoveNamespace(Command[Done], wire_type="remove-namespace"):
     """Removes a namespace, unless it has unfinished jobs. Removing `default` only lifts its limits."""
 

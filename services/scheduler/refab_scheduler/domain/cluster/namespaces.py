@@ -5,6 +5,7 @@ from refab_common.contracts.policy import DEFAULT_NAMESPACE, Namespace
 from refab_common.contracts.requests.scheduler import NamespaceView
 from refab_common.core import Core, Records
 from refab_common.errors import NotFound, Refused
+from refab_common.validation import checked
 from refab_scheduler.domain.model.queues import Queue
 from refab_scheduler.domain.queues.table import QueueTable
 
@@ -32,6 +33,11 @@ class Namespaces:
 
     def queues(self, name: str) -> list[Queue]:
         return [queue for queue in self._queues.by_id.values() if queue.shape.namespace == name]
+
+    def with_changes(self, wanted: Namespace, fields: tuple[str, ...]) -> Namespace:
+        """Returns the present namespace of that name, with the values that `wanted` has for these fields."""
+        present = self.by_name.get(wanted.name) or Namespace(name=wanted.name)
+        return checked(Namespace, **dict(present) | {field: value for field, value in wanted if field in fields})
 
     def set(self, namespace: Namespace) -> None:
         self.by_name.put(namespace.name, namespace)
