@@ -22,9 +22,11 @@ def judge(request: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
     asked = job["spec"] if request["operation"] == "submit" else job["changes"]
     if asked.get("priority", 0) > 0 and request["caller"]["role"] != "operator":
         return {"allowed": False, "message": "only operators may raise a priority; ask the help desk"}
+    # Each rule looks at one field alone, so it also holds for changes to many jobs, which come without a spec.
+    verdict = {"allowed": True, "for_any_spec": True}
     if "time_limit" in asked and (asked["time_limit"] is None or asked["time_limit"] > DAY):
-        return {"allowed": True, "changes": {"time_limit": DAY}, "message": "jobs here run for at most a day"}
-    return {"allowed": True}
+        return verdict | {"changes": {"time_limit": DAY}, "message": "jobs here run for at most a day"}
+    return verdict
 
 
 def is_from_gateway(body: bytes, signature: str) -> bool:

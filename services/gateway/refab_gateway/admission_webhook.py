@@ -50,6 +50,8 @@ class Verdict(UserModel):
     """The reason for a refusal or for the changes, or else a warning."""
     changes: dict[str, Any] | None = None
     """New values for fields of the spec."""
+    for_any_spec: StrictBool = False
+    """The changes that were asked about are allowed whatever else a job's spec says."""
 
 
 class _Reply(UserModel):

@@ -29,7 +29,6 @@ from refab_common.storage.store import Position
 from refab_workflow import archive
 from refab_workflow.domain.core import WorkflowCore, WorkflowSettings
 from refab_workflow.domain.graph import WorkflowGraph
-from refab_workflow.domain.records import Workflow
 from refab_workflow.domain.runner import ReadNodeFile
 from refab_workflow.domain.views import WORKFLOWS_PER_PAGE, WorkflowViews
 
@@ -185,14 +184,15 @@ class Workflows(Service[WorkflowCore]):
                 owner=workflow.owner, namespace=workflow.namespace, from_job=workflow.from_job, priorities=priorities
             )
             await self._ask(review)
-        nodes = [await self._prepared(node, workflow, has_webhook) for node in described.nodes]
+        nodes = [await self._prepared(node, effect, has_webhook) for node in described.nodes]
         return list(reading.notices(effect, described, nodes, secrets.token_hex(16), id))
 
-    async def _prepared(self, node: workflows.Node, workflow: Workflow, has_webhook: bool) -> workflows.Node:
+    async def _prepared(self, node: workflows.Node, effect: ReadNodeFile, has_webhook: bool) -> workflows.Node:
         """The node after the gateway has checked its tasks, looked up their images and stored their variables.
 
         An admission webhook must see even the tasks that need none of that.
         """
+        workflow = effect.workflow
         request = partial(
             workflows.PrepareTask,
             owner=workflow.owner,
@@ -202,7 +202,10 @@ class Workflows(Service[WorkflowCore]):
             node=node.name,
         )
         tasks = node.tasks() if has_webhook else node.unprepared()
-        prepared = {step: await self._ask(request(task=task)) for step, task in tasks.items()}
+        prepared = {}
+        for step, task in tasks.items():
+            added_priority = effect.added_priority + node.priority if step == "job" else 0
+            prepared[step] = await self._ask(request(task=task, added_priority=added_priority))
         return node.model_copy(update=prepared) if prepared else node
 
     async def _variables(self, digest: str | None) -> dict[str, str]:

@@ -200,29 +200,100 @@ def test_it_sees_a_workflows_nodes_and_its_updates_and_rescues(local, hook):
     client.cancel(submitted.id)
 
 
-@pytest.mark.parametrize("node", [{"job": {"spec": SPEC}}, {}], ids=["job", "group"])
-def test_a_nodes_priority_does_not_pass_it_by(local, hook, node):
-    def add(priority):
-        local.ada._call(Done, "/drafts/ranked", {"nodes": [node | {"name": "a", "priority": priority}]})
+def test_changes_that_come_without_a_spec_are_refused_unless_it_allows_them_for_any_spec(local, hook):
+    ada = local.ada
+    workflow = Workflow("unseen")
+    workflow.add("a", ["true"])
+    id = ada.submit_workflow(workflow, hold=True).id
+    job = ada.submit(["true"], hold=True, name="unseen").id
+    hook.say(allowed=True)
 
-    with pytest.raises(Refused, match="refused the priority 5 of the node a: only operators"):
+    for update in (lambda: ada.update(id, cpus=3), lambda: ada.update(where_name="unseen", cpus=3)):
+        with pytest.raises(Refused, match=r"must see the whole spec .* give the id of a job or an array"):
+            update()
+    ada.cancel(id)
+    local.await_state(id, "cancelled")
+    with pytest.raises(Refused, match=r"must see the whole spec .* put the options in the workflow's file"):
+        ada.rescue(id, cpus=3)
+
+    assert ada.job(job).spec.cpus == 1
+    assert ada.rescue(id, workflow).jobs == 1
+    ada.cancel(id)
+
+
+def test_no_job_of_an_array_gets_options_that_it_has_not_seen_together(local, hook):
+    ada = local.ada
+    hook.say(allowed=True)
+    id = ada.submit(["true"], array="1-3", hold=True, time="1m", begin="+1h").id
+    ada.update(f"{id}.3", cpus=4)
+
+    with pytest.raises(Refused, match=rf"job {id}\.3 would get other options"):
+        ada.update(id, time="9h")
+    assert hook.requests[-1]["jobs"][0]["spec"]["cpus"] == 1
+    ada.cancel(id)
+    with pytest.raises(Refused, match=rf"job {id}\.3 would get other options"):
+        ada.rescue(id, time="9h")
+    assert ada.rescue(f"{id}.3", time="2m").jobs == 1
+    hook.say(allowed=True, for_any_spec=True)
+    assert ada.rescue(id, time="9h").jobs == 2
+    ada.cancel(id)
+
+
+def test_two_updates_at_once_do_not_add_up_to_a_spec_that_it_has_not_seen(local, hook):
+    id = local.ada.submit(["true"], hold=True, time="1m").id
+
+    def allow_after_another_update(request):
+        hook.say(allowed=True)
+        local.ada.update(id, cpus=4)
+        return hook.answer(request)
+
+    hook.answer = allow_after_another_update
+    with pytest.raises(Refused, match="would get other options"):
+        local.ada.update(id, time="9h")
+
+    assert (local.ada.job(id).spec.cpus, local.ada.job(id).spec.time_limit) == (4, 60)
+
+
+def test_it_sees_and_amends_the_sum_of_a_nodes_priority_and_its_jobs(local, hook):
+    ada = local.ada
+    node = {"name": "a", "priority": 5, "job": {"spec": SPEC | {"priority": 4}}}
+    hook.say(allowed=True, changes={"priority": 2})
+
+    ada._call(Done, "/drafts/summed", {"nodes": [node]})
+    id = ada.reserve_id("default")
+    ada._call(Done, "/workflows", {"id": id, "draft": "summed", "nodes": 1, "name": "summed"})
+
+    assert [spec["priority"] for _, spec in hook.seen("spec")] == [9]
+    assert ada.job(wait_until(lambda: ada.job(f"{id}.0").current_job, "the node's job")).spec.priority == 2
+    ada.cancel(id)
+
+
+def test_a_groups_priority_is_refused_unless_it_allows_that_for_any_spec(local, hook):
+    def add(priority):
+        local.ada._call(Done, "/drafts/ranked", {"nodes": [{"name": "a", "priority": priority}]})
+
+    with pytest.raises(Refused, match="refused the priority 5 of the group a: only operators"):
         add(5)
     add(-5)
     hook.say(allowed=True, changes={"priority": 2})
-    with pytest.raises(Refused, match="refused the priority 5 of the node a, and would allow 2"):
+    with pytest.raises(Refused, match="refused the priority 5 of the group a, and would allow 2"):
+        add(5)
+    hook.say(allowed=True)
+    with pytest.raises(Refused, match="move the priority 5 of the group a to the nodes within it"):
         add(5)
 
 
 @pytest.mark.heavy
-def test_it_sees_the_priorities_of_nodes_that_are_read_from_a_file(local, hook, tmp_path):
-    (tmp_path / "a.sub").write_text("executable = /bin/true\nqueue\n")
-    (tmp_path / "inner.dag").write_text("JOB A a.sub\nPRIORITY A 7\n")
-    (tmp_path / "w.dag").write_text("SUBDAG EXTERNAL S inner.dag\n")
-    hook.say(allowed=False, message="not today")
+def test_it_sees_the_summed_priorities_of_nodes_that_are_read_from_files(local, hook, tmp_path):
+    (tmp_path / "a.sub").write_text("executable = /bin/true\npriority = 1\nqueue\n")
+    (tmp_path / "inner.dag").write_text("JOB A a.sub\nPRIORITY A 20\n")
+    (tmp_path / "w.dag").write_text("SUBDAG EXTERNAL S inner.dag\nPRIORITY S 300\n")
+    hook.say(allowed=True)
 
-    refused = local.await_state(local.json("submit", "w.dag", cwd=tmp_path)["id"], "failed")
+    id = local.await_state(local.json("submit", "w.dag", cwd=tmp_path)["id"], "succeeded").id
 
-    assert "the priority 7 of the node A: not today" in " ".join(local.refab("why", f"{refused.id}.0").stdout.split())
+    assert [spec["priority"] for _, spec in hook.seen("spec")] == [321]
+    assert [job.spec.priority for job in local.client.jobs(id)] == [321]
 
 
 def test_a_draft_cannot_be_started_in_another_namespace_than_the_hook_saw(local, hook):

@@ -1,4 +1,4 @@
-"""Sends the scheduler submissions and updates that the admission webhook has reviewed.
+"""Sends the scheduler submissions, updates and rescues that the admission webhook has reviewed.
 
 A client repeats a request whose reply it has missed. The webhook might now answer differently, and the user would then
 hear of a refusal or an amendment that is not true of their job. So a known key gets the scheduler's earlier reply.
@@ -7,9 +7,10 @@ hear of a refusal or an amendment that is not true of their job. So a known key 
 from itertools import takewhile
 
 from refab_common.contracts.jobs import Job
+from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.requests.admission import FindEarlierReplies
 from refab_common.contracts.requests.job_filters import JobFilter
-from refab_common.contracts.requests.scheduler import SubmitJob, Submitted, SubmittedBatch
+from refab_common.contracts.requests.scheduler import Changed, SubmitJob, Submitted, SubmittedBatch
 from refab_common.contracts.requests.updates import Updated, UpdateJobs
 from refab_common.errors import Refused
 from refab_gateway.admission.reviews import NewJob, review_changes, review_new_jobs
@@ -17,7 +18,7 @@ from refab_gateway.auth.callers import Caller
 from refab_gateway.backend import Backend
 from refab_gateway.queries import job_changes
 from refab_gateway.queries.job_updates import update_jobs
-from refab_gateway.queries.jobs import is_workflow_or_node
+from refab_gateway.queries.jobs import get_job, is_workflow_or_node
 
 
 async def review_and_submit(backend: Backend, caller: Caller, command: SubmitJob) -> Submitted:
@@ -52,9 +53,17 @@ async def review_and_update(backend: Backend, caller: Caller, target: Job | JobF
             )
             if command.key in earlier.updated:
                 return earlier.updated[command.key]
-        changes, notes = await review_changes(backend, caller, "update", target, command.changes)
-        command = command.model_copy(update={"changes": changes, "admission_notes": notes})
+        reviewed = await review_changes(backend, caller, "update", target, command.changes)
+        command = command.model_copy(update=reviewed._asdict())
     return await (backend.ask(command) if isinstance(target, JobFilter) else update_jobs(backend, target, command))
+
+
+async def review_and_rescue(backend: Backend, caller: Caller, id: str, changes: SpecChanges | None) -> Changed:
+    if not backend.admission:
+        return await job_changes.rescue_jobs(backend, id, changes, caller.name)
+    reviewed = await review_changes(backend, caller, "rescue", await get_job(backend, id), changes)
+    rescued = await job_changes.rescue_jobs(backend, id, reviewed.changes, caller.name, reviewed.reviewed_options)
+    return rescued.model_copy(update={"warnings": reviewed.admission_notes + rescued.warnings})
 
 
 async def _submitted_earlier(backend: Backend, caller: Caller, commands: list[SubmitJob]) -> list[Submitted]:

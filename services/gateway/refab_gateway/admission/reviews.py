@@ -26,6 +26,10 @@ MOST_JOBS_IN_A_CALL = 100
 LONGEST_MESSAGE = 1000
 LONGEST_VALUE = 200
 NOT_CHECKED = f"{NAME} is down, and has not checked this"
+_ADVICE = {
+    "update": "give the id of a job or an array, and not a workflow or a filter",
+    "rescue": "put the options in the workflow's file, and rescue it without any",
+}
 
 
 class NewJob(NamedTuple):
@@ -35,6 +39,14 @@ class NewJob(NamedTuple):
     kind: Literal["job", "workflow-node", "image-build"] = "job"
     node: str | None = None
     """The name of a workflow's node."""
+
+
+class ReviewedChanges(NamedTuple):
+    """The result of the review of an update or a rescue. Its fields are those of `UpdateJobs`."""
+
+    changes: SpecChanges
+    admission_notes: tuple[str, ...] = ()
+    reviewed_options: SpecChanges | None = None
 
 
 async def review_new_jobs(backend: Backend, caller: Caller, jobs: Sequence[NewJob]) -> list[JobSpec]:
@@ -73,10 +85,10 @@ def _amended(webhook: AdmissionWebhook, spec: JobSpec, verdict: Verdict) -> JobS
     return amended.model_copy(update={"admission_notes": tuple(_notes(before, after, verdict))})
 
 
-async def review_node_priorities(
+async def review_group_priorities(
     backend: Backend, caller: Caller, priorities: dict[str, int], owner: str, namespace: str
 ) -> None:
-    """A node's priority is added to those of its jobs after their review, so it is reviewed as an update of them."""
+    """A group's members can come in other parts of the graph, so its priority is reviewed as an update of any job."""
     if not (priorities and (webhook := backend.admission)):
         return
     shared = {"kind": "node-priority", "id": None, "owner": owner, "namespace": namespace, "spec": None}
@@ -84,10 +96,12 @@ async def review_node_priorities(
     if (verdicts := await _ask(backend, webhook, caller, "update", described)) is None:
         return
     for (node, priority), verdict in zip(priorities.items(), verdicts, strict=True):
-        what = f"the priority {priority} of the node {node}"
+        what = f"the priority {priority} of the group {node}"
         _check_allowed(verdict, what)
         if (amended := (verdict.changes or {}).get("priority", priority)) != priority:
             raise Refused(f"{NAME} refused {what}, and would allow {_shown(amended)}")
+        if not verdict.for_any_spec:
+            raise Refused(f"{NAME} must see each job's whole priority, so move {what} to the nodes within it")
 
 
 async def review_changes(
@@ -96,11 +110,11 @@ async def review_changes(
     operation: Literal["update", "rescue"],
     target: Job | JobFilter,
     changes: SpecChanges | None,
-) -> tuple[SpecChanges, tuple[str, ...]]:
-    """Returns the amended changes, and the notes that tell the user of the amendments."""
+) -> ReviewedChanges:
+    """Unless the webhook allows the changes for any spec, they may lead only to the spec that it was shown."""
     asked = changes or NO_CHANGES
     if not (webhook := backend.admission):
-        return asked, ()
+        return ReviewedChanges(asked)
     spec = None
     described: dict[str, Any]
     if isinstance(target, JobFilter):
@@ -112,7 +126,7 @@ async def review_changes(
         described = {"kind": kind, "id": target.id, "owner": target.owner, "namespace": target.namespace}
     described |= {"spec": spec and _as_json(asked.applied_to(spec)), "changes": _as_json(asked)}
     if (verdicts := await _ask(backend, webhook, caller, operation, [described])) is None:
-        return asked, (NOT_CHECKED,)
+        return ReviewedChanges(asked, (NOT_CHECKED,))
     (verdict,) = verdicts
     _check_allowed(verdict, f"the {operation}")
     try:
@@ -122,8 +136,14 @@ async def review_changes(
             check_changed_spec(spec, (asked | amendments).applied_to(spec))
     except BadInput as error:
         raise webhook.wrong_reply(str(error)) from None
+    amended = asked | amendments
     # The jobs of an array can differ, so an amendment is told even if the array's own spec has that value already.
-    return asked | amendments, tuple(_notes(asked.values, amendments.values, verdict))
+    notes = tuple(_notes(asked.values, amendments.values, verdict))
+    if verdict.for_any_spec or not asked:
+        return ReviewedChanges(amended, notes)
+    if not spec:
+        raise Refused(f"{NAME} must see the whole spec of each job that gets new options; {_ADVICE[operation]}")
+    return ReviewedChanges(amended, notes, SpecChanges.all_of(amended.applied_to(spec)))
 
 
 async def _ask(

@@ -106,13 +106,13 @@ async def _submit_dependent_job(backend: Backend, command: SubmitJob) -> Submitt
 
 
 async def rescue_jobs(
-    backend: Backend, id: str, changes: SpecChanges | None = None, user: str | None = None
+    backend: Backend, id: str, changes: SpecChanges | None, user: str, reviewed_options: SpecChanges | None = None
 ) -> Changed:
     """Queues the failed and cancelled jobs of a submission again. A large array is rescued a part at a time."""
     count = 0
     last_index = -1
     warnings: list[str] = []
-    options = {"changes": changes, "user": user} if changes else {}
+    options = {"changes": changes, "user": user, "reviewed_options": reviewed_options} if changes else {}
     while True:
         command = await backend.ask(FindRescuable(job=id, after=last_index))
         endings = await _endings(backend, command.after, command.ended)

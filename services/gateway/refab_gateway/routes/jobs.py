@@ -24,7 +24,7 @@ from refab_common.contracts.requests.scheduler import (
     Progress,
 )
 from refab_common.errors import BadInput, NotFound
-from refab_gateway.admission.reviews import review_changes
+from refab_gateway.admission.commands import review_and_rescue
 from refab_gateway.auth.callers import Caller
 from refab_gateway.auth.privacy import visible_explanation, visible_jobs, visible_queue
 from refab_gateway.backend import Backend
@@ -305,11 +305,7 @@ async def change(
     if action == "rescue":
         if not caller.is_operator:
             caller.check_may_rescue(await jobs.get_job(backend, id))
-        if not backend.admission:
-            return await job_changes.rescue_jobs(backend, id, body.changes, caller.name)
-        changes, notes = await review_changes(backend, caller, "rescue", await jobs.get_job(backend, id), body.changes)
-        rescued = await job_changes.rescue_jobs(backend, id, changes, caller.name)
-        return rescued.model_copy(update={"warnings": notes + rescued.warnings})
+        return await review_and_rescue(backend, caller, id, body.changes)
     if body.changes is not None:
         raise BadInput(f"a {action} takes no changes; send them to /jobs/{id}/update")
     if not caller.is_operator:

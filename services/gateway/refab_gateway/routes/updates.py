@@ -28,11 +28,10 @@ def _check_updatable(changes: object) -> object:
 
 
 ChangesInput = Annotated[SpecChanges, BeforeValidator(_check_updatable)]
+_FILLED_IN = ("job", "user", "by_operator", "workflow_jobs", "filter", "namespaces")
 
 
-@fields_of(
-    UpdateJobs, without=("job", "user", "by_operator", "workflow_jobs", "filter", "namespaces", "admission_notes")
-)
+@fields_of(UpdateJobs, without=(*_FILLED_IN, "admission_notes", "reviewed_options"))
 class UpdateJobsInput(RouteInput):
     """The new values of fields of the job's spec."""
 

@@ -27,12 +27,12 @@ from refab_common.contracts.workflows import (
     Task,
     Workflows,
     WorkflowView,
-    extreme_priorities,
 )
 from refab_common.errors import BadInput
 from refab_common.submission.graphs import in_parts
 from refab_common.validation import checked
-from refab_gateway.admission.reviews import NewJob, review_changes, review_new_jobs, review_node_priorities
+from refab_gateway.admission.reviews import review_changes, review_group_priorities
+from refab_gateway.admission.workflows import NodeStep, review_nodes, review_steps
 from refab_gateway.auth.callers import Caller
 from refab_gateway.auth.privacy import visible_graph, visible_workflow
 from refab_gateway.backend import Backend
@@ -109,7 +109,7 @@ async def add_nodes(
         owner = rescued.owner
     nodes = [await _prepare_node(backend, caller, node, environment, namespace) for node in body.nodes]
     if backend.admission:
-        nodes = await _reviewed_nodes(backend, caller, nodes, owner, namespace)
+        nodes = await review_nodes(backend, caller, nodes, owner, namespace)
     key = _draft_key(backend, caller, draft, owner, namespace)
     # A link is a node in the form in which the workflow service stores it. Each part fits into one bus message.
     for number, links in enumerate(in_parts(nodes)):
@@ -198,30 +198,13 @@ async def rescue(id: WorkflowId, body: RescueWorkflowInput, backend: CurrentBack
         caller.check_may_rescue(workflow)
         owner = workflow.owner
         namespace = workflow.namespace
-        changes, notes = await review_changes(backend, caller, "rescue", workflow, body.changes)
+        changes, notes, _ = await review_changes(backend, caller, "rescue", workflow, body.changes)
         fields["changes"] = changes or None
     fields["draft"] = body.draft and _draft_key(backend, caller, body.draft, owner, namespace)
     namespaces = None if caller.is_operator else caller.user.namespaces
     command = RescueWorkflow(**fields, id=id, namespaces=namespaces, user=caller.name if fields["changes"] else None)
     rescued = await rescue_workflow(backend, command)
     return rescued.model_copy(update={"warnings": notes + rescued.warnings})
-
-
-async def _reviewed_nodes(
-    backend: Backend, caller: Caller, nodes: list[Node], owner: str, namespace: str
-) -> list[Node]:
-    await review_node_priorities(backend, caller, extreme_priorities(nodes), owner, namespace)
-    jobs = [
-        NewJob(task.spec, owner, task.namespace or namespace, "workflow-node", node.name)
-        for node in nodes
-        for task in node.tasks().values()
-    ]
-    specs = iter(await review_new_jobs(backend, caller, jobs))
-    reviewed = []
-    for node in nodes:
-        tasks = {step: task.model_copy(update={"spec": next(specs)}) for step, task in node.tasks().items()}
-        reviewed.append(node.model_copy(update=tasks))
-    return reviewed
 
 
 async def _prepare_node(backend: Backend, caller: Caller, node: Node, environment: str | None, namespace: str) -> Node:
@@ -241,14 +224,14 @@ async def prepare_task(backend: Backend, query: PrepareTask) -> Task:
     """Answers the workflow service, which reads some of a workflow's jobs from files."""
     owner = await _owner_of(backend, query)
     task = await _prepare_task(backend, owner, query.task, query.environment, query.namespace)
-    job = NewJob(task.spec, owner.name, task.namespace or query.namespace, "workflow-node", query.node)
-    (spec,) = await review_new_jobs(backend, owner, [job])
-    return task.model_copy(update={"spec": spec})
+    step = NodeStep(query.node, task, query.added_priority)
+    (task,) = await review_steps(backend, owner, [step], owner.name, query.namespace)
+    return task
 
 
 async def review_priorities_from_file(backend: Backend, query: ReviewNodePriorities) -> Done:
     owner = await _owner_of(backend, query)
-    await review_node_priorities(backend, owner, query.priorities, owner.name, query.namespace)
+    await review_group_priorities(backend, owner, query.priorities, owner.name, query.namespace)
     return Done()
 
 

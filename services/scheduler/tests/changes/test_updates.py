@@ -11,6 +11,9 @@ from refab_common.contracts.requests.scheduler import FindRescuable
 from refab_common.contracts.requests.updates import UpdateJobs
 from refab_common.errors import BadInput, Refused
 from refab_common.units import MIB
+from refab_replay.redaction import redact
+from refab_replay.testing import replayed
+from support.in_memory.recording import RecordedCluster, write_export
 
 
 @pytest.fixture
@@ -350,3 +353,16 @@ def test_after_random_updates_every_job_ends_and_shows_the_resources_of_its_last
     assert not cluster.parts["scheduler"].core.queues.by_id
     for job, cpus in {one.job: one.allocation.cpus for one in cluster.executions}.items():
         assert cluster.job(job).state == "cancelled" or cluster.job(job).spec.cpus == cpus
+
+
+def test_an_update_with_reviewed_options_replays_from_a_redacted_export(tmp_path):
+    cluster = RecordedCluster()
+    job = cluster.submit(name="secret", require=("zone=b",))
+    changes = SpecChanges(time_limit=60)
+    reviewed = SpecChanges.all_of(changes.applied_to(cluster.job(job).spec))
+    cluster.ask(UpdateJobs(job=job, changes=changes, user="user", reviewed_options=reviewed))
+    with pytest.raises(Refused, match="would get other options"):
+        cluster.ask(UpdateJobs(job=job, changes=SpecChanges(cpus=2), user="user", reviewed_options=reviewed))
+    cluster.settle()
+
+    assert replayed(write_export(tmp_path / "export", redact(cluster.stream))).job(job).spec.time_limit == 60

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field, replace
 from math import inf
 
 from refab_common.contracts.jobs.changes import NO_CHANGES, SpecChanges
-from refab_common.contracts.workflows import Limit, Link, Work
+from refab_common.contracts.workflows import MOST_PRIORITY, Limit, Link, Work
 from refab_workflow.domain.records import Plan, Progress, Workflow
 
 ROOT = -1
@@ -23,7 +23,6 @@ ENDED = ("succeeded", "failed", "cancelled")
 JOB_STAGES = ("pre", "job", "post")
 MOST_QUEUED = 1000
 """The most jobs of one workflow that wait in the scheduler. More would only make the scheduler's steps long."""
-MOST_PRIORITY = 10**9
 
 UNSTARTED = Progress()
 """Shared by all the vertices that have never started. It must not be changed."""
@@ -104,10 +103,13 @@ class Vertex:
     def work(self) -> Work:
         return Work.model_validate_json(self.link.work or "{}")
 
+    @property
+    def added_priority(self) -> int:
+        """The sum of the priorities of this vertex and of the groups that it is in."""
+        return sum(one.link.priority for one in (self, *self.enclosing_groups()))
+
     def job_priority(self, own: int) -> int:
-        """The job's own priority, plus those of this vertex and of the groups that it is in."""
-        priority = own + sum(one.link.priority for one in (self, *self.enclosing_groups()))
-        return max(-MOST_PRIORITY, min(priority, MOST_PRIORITY))
+        return max(-MOST_PRIORITY, min(own + self.added_priority, MOST_PRIORITY))
 
     def all_members(self) -> "Iterator[Vertex]":
         """Its members, their members, and so on."""

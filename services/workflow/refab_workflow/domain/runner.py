@@ -52,6 +52,8 @@ class ReadNodeFile:
     variables: dict[str, str]
     is_partly_done: bool = False
     """Whether jobs of its submit file have succeeded. Then even a file with a single job is treated as a graph."""
+    added_priority: int = 0
+    """What the node and its groups add to the priority of each job in the file."""
 
 
 class WorkflowRunner:
@@ -154,7 +156,9 @@ class WorkflowRunner:
     def read(self, vertex: Vertex) -> None:
         if file := vertex.work().file:
             is_partly_done = any(one.link.item and one.has_succeeded for one in vertex.members)
-            effect = ReadNodeFile(self.workflow, vertex.ticket, file, self._variables(vertex), is_partly_done)
+            effect = ReadNodeFile(
+                self.workflow, vertex.ticket, file, self._variables(vertex), is_partly_done, vertex.added_priority
+            )
             self._core.out.effects.append(effect)
 
     def submit(self, vertex: Vertex, stage: Stage, task: Task, id: str | None = None) -> None:

@@ -30,6 +30,11 @@ class SpecChanges(_UpdatableFields):
         serialized = serialize(self)
         return {name: serialized.get(name, value) for name, value in self.values.items()}
 
+    @classmethod
+    def all_of(cls, spec: JobSpec) -> Self:
+        """The values that the spec has for all the fields that an update can change."""
+        return cls.model_construct(**{name: getattr(spec, name) for name in UPDATABLE_FIELDS})
+
     @property
     def values(self) -> dict[str, Any]:
         """The fields that were given."""

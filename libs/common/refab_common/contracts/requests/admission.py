@@ -18,7 +18,7 @@ class GetAdmissionStatus(Query[AdmissionStatus], wire_type="get-admission-status
 
 
 class ReviewNodePriorities(Query[Done], wire_type="review-node-priorities"):
-    """Raises unless the webhook allows the priorities of the nodes that a workflow has read from a file."""
+    """Raises unless the webhook allows the priorities of the groups that a workflow has read from a file."""
 
     service = "gateway"
     owner: str

@@ -130,8 +130,10 @@ class RescueJobs(Command[Rescued], wire_type="rescue-jobs"):
     attempts out of those records. They run nothing again, and their reply is `is_stale`.
     """
     changes: Annotated[SpecChanges | None, LEFT_OUT_IF_NONE] = None
-    """New options for the jobs that run again. The sender adds this and `user`."""
+    """New options for the jobs that run again. The sender adds this and the fields below."""
     user: Annotated[str | None, Sensitive.USER, LEFT_OUT_IF_NONE] = None
+    reviewed_options: Annotated[SpecChanges | None, LEFT_OUT_IF_NONE] = None
+    """As in `UpdateJobs`."""
 
 
 class FindRescuable(Query[RescueJobs], wire_type="find-rescuable"):

@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
-from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, Command, Model
+from refab_common.contracts.base import LEFT_OUT_IF_EMPTY, LEFT_OUT_IF_NONE, Command, Model
 from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.jobs.changes import SpecChanges
 from refab_common.contracts.requests.job_filters import JobFilter
@@ -79,5 +79,7 @@ class UpdateJobs(Command[Updated], wire_type="update-jobs"):
     """With a filter, only the jobs in these namespaces are selected. None for an operator, who may use all."""
     admission_notes: Annotated[tuple[str, ...], Sensitive.OMITTED, LEFT_OUT_IF_EMPTY] = ()
     """What the admission webhook has amended. The reply has these among its warnings, and so has a repeated one."""
+    reviewed_options: Annotated[SpecChanges | None, LEFT_OUT_IF_NONE] = None
+    """The options that the admission webhook has allowed together. No job may end up with any others."""
     key: str | None = Field(default=None, min_length=1, max_length=128)
     """An idempotency key. Sending the same key again within an hour gives the same reply, and changes nothing."""

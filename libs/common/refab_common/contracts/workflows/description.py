@@ -17,6 +17,9 @@ from refab_common.contracts.jobs import JobSpec
 from refab_common.contracts.sensitive import Sensitive
 from refab_common.errors import BadInput
 
+MOST_PRIORITY = 10**9
+"""A job's priority is cut to this, and to its negative, after those of its node and groups have been added."""
+
 NodeName = Annotated[Text, Field(pattern=r"^[^\s]{1,512}$")]
 Folder = Annotated[Text, Field(pattern="^/", max_length=4096)]
 Kind = Literal["job", "file", "group", "noop"]
@@ -130,8 +133,8 @@ class Node(Work):
 
 
 def extreme_priorities(nodes: Iterable[Node]) -> dict[str, int]:
-    """Returns the highest and the lowest priority other than 0, by node. A large graph can have very many others."""
-    ranked = sorted((node.priority, node.name) for node in nodes if node.priority)
+    """Returns the highest and the lowest priority other than 0 among the groups, by name. There can be many others."""
+    ranked = sorted((node.priority, node.name) for node in nodes if node.priority and not (node.job or node.file))
     return {name: priority for priority, name in ranked[-1:] + ranked[:1]}
 
 

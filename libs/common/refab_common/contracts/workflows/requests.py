@@ -280,3 +280,5 @@ class PrepareTask(SideEffectRequest[Task], wire_type="prepare-task"):
     """If this job's token started or last rescued the workflow, the task gets only the rights of that token."""
     node: str | None = None
     """The name of the task's node, for the admission webhook."""
+    added_priority: int = 0
+    """What the priorities of its node and groups add to that of the task's job, for the admission webhook."""

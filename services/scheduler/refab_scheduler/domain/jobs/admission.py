@@ -35,6 +35,17 @@ def check_changes(submission: Submission, index: int | None, changes: SpecChange
         )
 
 
+def check_reviewed(groups: Iterable[SameJobs], reviewed_options: SpecChanges | None) -> None:
+    """The admission webhook saw one spec, but an array's jobs can differ, and another update may have come between."""
+    for same in groups if reviewed_options else ():
+        if SpecChanges.all_of(same.spec) != reviewed_options:
+            raise Refused(
+                f"job {same.submission.job_id(same.indexes.ranges[0][0])} would get other options than the site's "
+                "admission webhook has allowed, because the jobs of its array differ or it has just changed; "
+                "try again, and give that job's own id"
+            )
+
+
 def admit(plugins: Plugins, submission: Submission, groups: Iterable[SameJobs]) -> tuple[str, ...]:
     """Checks the changed jobs as if they were being submitted, and returns the admission plugins' warnings."""
     warnings: list[str] = []

@@ -14,7 +14,7 @@ from refab_common.core import Core, Records
 from refab_common.errors import Refused
 from refab_common.indexes import Indexes
 from refab_scheduler.domain.framework import Plugins
-from refab_scheduler.domain.jobs.admission import admit, check_changes
+from refab_scheduler.domain.jobs.admission import admit, check_changes, check_reviewed
 from refab_scheduler.domain.jobs.archive import Archive, ArchivedJob, job_json, submission_json
 from refab_scheduler.domain.jobs.attempt_history import archive_attempts
 from refab_scheduler.domain.jobs.namespace_limits import NamespaceLimits
@@ -95,6 +95,7 @@ class Rescues:
         indexes = _take_back_changes(trial, command, [job_json.validate_json(body) for _, body in command.jobs])
         groups = list(same_jobs(trial, indexes, changes))
         if indexes:
+            check_reviewed(groups, command.reviewed_options)
             self._limits.check_options(submission.namespace, (same.spec for same in groups), "rescue it with")
             # A large array is rescued by several commands, and the first must find room for the jobs of all of them.
             jobs = submission.failed + submission.cancelled if command.index is None else 1

@@ -19,7 +19,7 @@ from refab_scheduler.domain.allocations.table import AllocationTable
 from refab_scheduler.domain.cluster.namespaces import Namespaces
 from refab_scheduler.domain.conditions.start_times import StartTimes
 from refab_scheduler.domain.framework import Plugins
-from refab_scheduler.domain.jobs.admission import admit, check_changes, flags_of
+from refab_scheduler.domain.jobs.admission import admit, check_changes, check_reviewed, flags_of
 from refab_scheduler.domain.jobs.idempotency import IdempotencyKeys, IdempotencyRecord
 from refab_scheduler.domain.jobs.namespace_limits import NamespaceLimits
 from refab_scheduler.domain.jobs.selection import select_jobs
@@ -125,6 +125,7 @@ class JobUpdates:
             running = self._preview_on_workers(submission, one.running if for_running else [], for_running)
             self._check_limits(submission.namespace, [same.spec for same in groups], request.changes)
             self._check_limits(submission.namespace, [same.spec for same in running], for_running)
+            check_reviewed(groups + running, request.reviewed_options)
             warnings += admit(self._plugins, submission, groups + running)
             warnings += self._retries_used(one, request.changes)
         if nodes := request.workflow_jobs:
