@@ -8,6 +8,7 @@ from refab_accelerator.domain.build_tools import RecordNodeLabels
 from refab_accelerator.domain.core import AcceleratorCore
 from refab_accelerator.domain.image_builds import CollectImageBuild
 from refab_accelerator.domain.settings import AcceleratorSettings
+from refab_common.bus.readers import Reader
 from refab_common.bus.rpc import ask_until_answered
 from refab_common.contracts.events import AllocationGranted, AllocationRefused, AllocationReleased, AllocationRequested
 from refab_common.contracts.requests.accelerator import (
@@ -22,6 +23,7 @@ from refab_common.core import handles
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
 from refab_common.settings import RuntimeSettings, from_environment
+from refab_common.storage.store import Position
 
 
 class Accelerator(Service[AcceleratorCore]):
@@ -32,8 +34,9 @@ class Accelerator(Service[AcceleratorCore]):
     def is_unused(self) -> bool:
         return not self.core.has_regions
 
-    async def run_background_work(self) -> None:
-        self.notify(RecordNodeLabels())
+    def make_reader(self, position: Position, applied: dict[str, int]) -> Reader:
+        self.notify(RecordNodeLabels(has_missed_nodes=bool(applied)))  # It then comes before the first event.
+        return super().make_reader(position, applied)
 
     @handles
     async def list_images(self, query: ListImages) -> Images:

@@ -112,7 +112,7 @@ def test_an_operator_can_retry_a_failed_or_cancelled_build(lab):
 
 
 def test_the_first_source_can_be_built_without_a_word_from_the_inventory(lab):
-    lab.parts["accelerator"].inbox.append(Input(RecordNodeLabels()))  # The service does this when it starts.
+    lab.parts["accelerator"].inbox.append(Input(RecordNodeLabels(has_missed_nodes=True)))  # As at the service's start.
     lab.deliver("accelerator")
     lab.settle()
     lab.parts["inventory"].paused = True

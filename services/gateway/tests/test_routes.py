@@ -16,6 +16,7 @@ from refab_gateway.auth.callers import CALLER, Caller
 from refab_gateway.http.openapi import make_document
 from refab_gateway.http.routing import PREFIX, ApiRoute, RouteGroup
 from refab_gateway.queries import job_changes
+from refab_gateway.routes import workflows
 
 
 class RecordingBackend:
@@ -34,10 +35,10 @@ class RecordingBackend:
         return self.reply
 
 
-def post(path, body, role="operator", content_type=None, backend=None):
+def post(path, body, role="operator", content_type=None, backend=None, is_chunked=False):
     """Gives the status and the reply. With a `body` of None, the route must answer without reading one."""
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
-    headers = [(b"content-length", b"%d" % len(data))]
+    headers = [(b"transfer-encoding", b"chunked") if is_chunked else (b"content-length", b"%d" % len(data))]
     if content_type:
         headers.append((b"content-type", content_type))
     scope = {"type": "http", "method": "POST", "path": PREFIX + path, "query_string": b"service=monitor"}
@@ -121,7 +122,8 @@ def test_a_rescue_ignores_the_body_that_a_cancel_refuses(monkeypatch, body):
 @pytest.mark.parametrize(
     ("path", "body"), [("/workflows", {"id": "1", "name": "w", "nodes": 1}), ("/workflows/1/rescue", {"key": "k"})]
 )
-def test_a_draft_may_be_named_with_a_number(path, body):
+def test_a_draft_may_be_named_with_a_number(monkeypatch, path, body):
+    monkeypatch.setattr(workflows, "get_job", AsyncMock())
     backend = RecordingBackend(Changed(id="1", jobs=1))
 
     assert post(path, body | {"draft": 7}, backend=backend)[0] == 200
@@ -158,3 +160,10 @@ def test_a_change_of_a_namespace_sends_the_scheduler_only_what_was_given():
     backend = RecordingBackend(Namespace(name="optics"))
     assert post("/namespaces/optics", {"max_cpus": 4, "max_jobs": None}, backend=backend)[0] == 200
     assert (backend.asked.namespace.max_cpus, backend.asked.fields) == (4, ("max_cpus", "max_jobs"))
+
+
+@pytest.mark.parametrize(("body", "stop"), [({"stop": True}, True), (b"", False)])
+def test_an_optional_body_that_is_sent_in_chunks_is_not_dropped(body, stop):
+    backend = RecordingBackend({"id": "1", "jobs": 1})
+    assert post("/jobs/1/hold", body, backend=backend, is_chunked=True)[0] == 200
+    assert backend.asked.stop == stop

@@ -310,9 +310,9 @@ def test_it_sees_the_job_that_builds_an_image(local, hook, tmp_path, caplog):
     (tmp_path / "top.v").write_text("")
     build = {"sources": ["top.v"], "folder": tmp_path, "command": "cp top.v out.bin", "output": "out.bin"}
 
-    local.client.add_image(ImageConfig(name="built", type="emulated", functions={"f": 1}, build=build))
-    wait_until(lambda: [node for node in local.client.nodes() if node.state == "ready"], "the node")
-    job = wait_until(lambda: local.client.build_image("built").job, "the build's job")
+    with local.frozen("inventory"):  # The accelerator service must know the node's tools without asking for them now.
+        local.client.add_image(ImageConfig(name="built", type="emulated", functions={"f": 1}, build=build))
+        job = wait_until(lambda: local.client.build_image("built").job, "the build's job")
 
     assert hook.seen("kind") == [("submit", "image-build")]
     assert AMENDED in caplog.text

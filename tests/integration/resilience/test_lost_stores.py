@@ -329,7 +329,7 @@ def test_the_gateway_the_monitor_and_the_provisioner_start_afresh_without_losing
     with LocalCluster(tmp_path / "home", NODE, env={"REFAB_DATABASE_URL": database_url}) as cluster:
         cluster.refab("users", "add", "ada")
         cluster.refab("run", "--", "echo", "kept")
-        cluster.client.set_namespace("optics", max_stored=8192)
+        cluster.client.set_namespace("optics", max_stored="8K")
         cluster.refab("down")
         lost = ("gateway", "monitor", "provisioner")
         for service in lost:

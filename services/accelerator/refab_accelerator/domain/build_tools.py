@@ -31,6 +31,9 @@ class NodeSize:
 class RecordNodeLabels(Notice, wire_type="record-node-labels"):
     """The service sends this when it starts, so that the nodes' tools are known before the first image needs them."""
 
+    has_missed_nodes: bool
+    """False for a service that has read no event yet, because the events about all the nodes are still to come."""
+
 
 class BuildTools:
     """The labels of all nodes from `start_recording` on. Workers report each tool as a label with its version."""
@@ -46,11 +49,12 @@ class BuildTools:
         self._cache: dict[tuple[str, ...], NodesByVersions] = {}
         """The results of `_nodes_by_versions`, by the selectors that an image requires."""
 
-    def start_recording(self) -> None:
-        """The first call asks the inventory to describe all nodes again."""
+    def start_recording(self, has_missed_nodes: bool = True) -> None:
+        """The first call asks the inventory to describe the nodes again, if any have been missed."""
         if not self._recording:
             self._recording.put("nodes", True)
-            self._core.emit(NodeDescriptionsRequested())
+            if has_missed_nodes:
+                self._core.emit(NodeDescriptionsRequested())
 
     def describe(self, node: Node) -> None:
         """Records a node's labels and size, if they have changed."""

@@ -88,7 +88,7 @@ class ImageBuilds:
 
     @handles
     def record_node_labels(self, notice: RecordNodeLabels) -> None:
-        self.tools.start_recording()
+        self.tools.start_recording(notice.has_missed_nodes)
 
     # Operators
 

@@ -61,6 +61,8 @@ async def read_json_object(request: Request) -> dict[str, Any]:
     body = bytearray()
     async for chunk in read_body(request, LARGEST_BODY):
         body += chunk
+    if not body and "transfer-encoding" in request.headers:  # No header has told the route that it was left out.
+        return {}
     try:
         fields = json.loads(body)  # pydantic's parser refuses the lone surrogates that an environment can hold.
     except RecursionError:

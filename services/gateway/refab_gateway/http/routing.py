@@ -113,7 +113,8 @@ class ApiRoute(APIRoute):
             if self._authenticate:
                 await self._authenticate(request)
             if model and self.body_field:
-                is_empty = request.headers.get("content-length", "0") == "0"
+                is_chunked = "transfer-encoding" in request.headers
+                is_empty = request.headers.get("content-length", "0") == "0" and not is_chunked
                 is_left_out = is_empty and not self.body_field.field_info.is_required()
                 fields = {} if is_left_out else await self._read_body(request)
                 check_keys(model, fields.keys())

@@ -189,22 +189,18 @@ async def rescue(id: WorkflowId, body: RescueWorkflowInput, backend: CurrentBack
     `changes` gives their jobs new options, as an update does. With `changes_for`, only one node gets those.
     """
     id = _workflow_id(id)
-    fields = dict(body)
-    fields["from_job"] = caller.job
-    owner = namespace = ""
-    notes: tuple[str, ...] = ()
-    if backend.admission or not caller.is_operator:
-        workflow = await get_job(backend, id)
-        caller.check_may_rescue(workflow)
-        owner = workflow.owner
-        namespace = workflow.namespace
-        changes, notes, _ = await review_changes(backend, caller, "rescue", workflow, body.changes)
-        fields["changes"] = changes or None
-    fields["draft"] = body.draft and _draft_key(backend, caller, body.draft, owner, namespace)
-    namespaces = None if caller.is_operator else caller.user.namespaces
-    command = RescueWorkflow(**fields, id=id, namespaces=namespaces, user=caller.name if fields["changes"] else None)
-    rescued = await rescue_workflow(backend, command)
-    return rescued.model_copy(update={"warnings": notes + rescued.warnings})
+    workflow = await get_job(backend, id)
+    caller.check_may_rescue(workflow)
+    reviewed = await review_changes(backend, caller, "rescue", workflow, body.changes)
+    filled_in: dict[str, Any] = {
+        "changes": reviewed.changes or None,
+        "user": caller.name if reviewed.changes else None,
+        "from_job": caller.job,
+        "draft": body.draft and _draft_key(backend, caller, body.draft, workflow.owner, workflow.namespace),
+        "namespaces": None if caller.is_operator else caller.user.namespaces,
+    }
+    rescued = await rescue_workflow(backend, RescueWorkflow(**dict(body) | filled_in, id=id))
+    return rescued.model_copy(update={"warnings": reviewed.admission_notes + rescued.warnings})
 
 
 async def _prepare_node(backend: Backend, caller: Caller, node: Node, environment: str | None, namespace: str) -> Node:
