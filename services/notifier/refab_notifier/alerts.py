@@ -27,7 +27,7 @@ SERVICES = ("scheduler", "inventory", "accelerator", "monitor", "workflow", "pro
 def digest(problems: Sequence[str]) -> tuple[str, str]:
     """Returns the title and the body of one message about all these problems."""
     title = problems[0] if len(problems) == 1 else f"{len(problems)} new problems"
-    more = [f"There are {len(problems) - MOST_LINES} more."] if problems[MOST_LINES:] else []
+    more = [f"There are {len(problems) - MOST_LINES} more."] if len(problems) > MOST_LINES else []
     body = [*problems[:MOST_LINES], *more, "", "`refab doctor` shows the cluster's state now."]
     return f"Refab: {one_line(title, 120)}", "\n".join(body)
 
@@ -38,7 +38,7 @@ async def queue_new_alerts(store: Store, file: NotificationsFile) -> None:
 
 
 class DiskCheck:
-    """Tells the operators of each disk that is low on space, and again if it then fills up.
+    """The check that tells the operators of each disk that is low on space, and again if it then fills up.
 
     It keeps its state in memory and bypasses the queue, because the notifier's database may be on that very disk.
     A message that was not delivered is sent again after the next check.
@@ -60,9 +60,11 @@ class DiskCheck:
                 problems[part, level] = f"The disk of {part} is {level}: {space}."
         now = time.monotonic()
         for sender, reported in self._reported.items():
-            new = {key: text for key, text in problems.items() if now - reported.get(key, -1e9) > ALERT_REPEAT_SECONDS}
-            was_told = not new or not await sender.send(None, *digest(list(new.values())))
-            reported |= dict.fromkeys(problems if was_told else problems.keys() - new.keys(), now)
+            new = [key for key in problems if key not in reported or now - reported[key] > ALERT_REPEAT_SECONDS]
+            failure = await sender.send(None, *digest([problems[key] for key in new])) if new else None
+            for key in problems:
+                if not (failure and key in new):
+                    reported[key] = now
 
     async def _disks(self) -> dict[str, Disk]:
         disks = {"notifier": disk_of(self._folder)}

@@ -26,7 +26,7 @@ def _quarantine(reason: Reason | None) -> str | None:
 
 
 class EventHandlers:
-    """Turns events into watches, changes of watches, short messages and alerts.
+    """The notifier's handlers, which turn events into watches, changes of watches, short messages and alerts.
 
     An event that a job has ended only marks its watch as changed. `summaries.py` then asks what has become of the job.
     """

@@ -42,6 +42,8 @@ class Members(NamedTuple):
     """The jobs behind a watch. For a single job, that is the job itself."""
 
     jobs: Sequence[Job]
+    is_partial: bool = False
+    """Whether there are more jobs than were read."""
     workflow_nodes: Sequence[GraphNode] = ()
     """The nodes that have failed without a job, for example because their file could not be read."""
     rescues: int = 0
@@ -57,7 +59,10 @@ class Members(NamedTuple):
 
 
 class Summaries:
-    """Looks at the watches that events have marked as changed, and queues one message for each that has ended."""
+    """The writer of messages about results. It checks the watches that events have marked as changed.
+
+    A *watch* is a job, an array or a workflow whose owner wants to be notified. Each that has ended gets one message.
+    """
 
     def __init__(self, bus: Client, store: Store, file: NotificationsFile) -> None:
         self._bus = bus
@@ -128,30 +133,37 @@ class Summaries:
 
     async def _members(self, watch: Watch, top: Job) -> Members:
         if watch.kind != "workflow":
-            return Members(await self._jobs(ListJobs(job=top.id)) if top.counts else [top])
+            return await self._jobs(ListJobs(job=top.id)) if top.counts else Members([top])
         pages = [await ask(self._bus, GetGraph(id=top.id))]
         while after := pages[-1].next:
             pages.append(await ask(self._bus, GetGraph(id=top.id, after=after)))
         nodes = [node for page in pages for node in page.nodes if node.kind in ("job", "file")]
         nodes.sort(key=lambda node: node.state not in ("failed", "held"))
-        ids = [int(id) for node in nodes for id in node.jobs][:JOBS_READ]
-        jobs = await self._jobs(ListJobs(among=tuple(ids))) if ids else []
+        ids = [int(id) for node in nodes for id in node.jobs]
+        read = await self._jobs(ListJobs(among=tuple(ids[:JOBS_READ]))) if ids else Members([])
         # A job's failure does not count if its node has succeeded anyway, as a `post` step can make it.
         forgiven = {id for node in nodes if node.state == "succeeded" for id in node.jobs}
-        jobs = [job for job in jobs if job.state == "succeeded" or job.id.partition(".")[0] not in forgiven]
+        jobs = [job for job in read.jobs if job.state == "succeeded" or job.id.partition(".")[0] not in forgiven]
         without_job = [node for node in nodes if node.state == "failed" and not node.jobs]
-        return Members(jobs, without_job, pages[0].workflow.rescues if pages[0].workflow else 0)
+        rescues = pages[0].workflow.rescues if pages[0].workflow else 0
+        return Members(jobs, read.is_partial or len(ids) > JOBS_READ, without_job, rescues)
 
-    async def _jobs(self, query: ListJobs) -> list[Job]:
+    async def _jobs(self, query: ListJobs) -> Members:
         states: tuple[State, ...] = ("failed", "held", "cancelled", "succeeded")
         jobs: list[Job] = []
+        is_partial = False
         for state in states:
-            changes = {"state": state, "limit": JOBS_READ, "compact": True}
-            page = await ask(self._bus, query.model_copy(update=changes))
-            while not page.jobs and page.next:
-                page = await ask(self._bus, query.model_copy(update=changes | {"after": page.next}))
-            jobs += page.jobs
-        return jobs
+            found: list[Job] = []
+            after = None
+            while len(found) < JOBS_READ:  # A page can be shorter than its limit, so that it fits in one message.
+                changes = {"state": state, "limit": JOBS_READ - len(found), "compact": True, "after": after}
+                page = await ask(self._bus, query.model_copy(update=changes))
+                found += page.jobs
+                if not (after := page.next):
+                    break
+            jobs += found
+            is_partial |= bool(after)
+        return Members(jobs, is_partial)
 
     async def _body(self, top: Job, members: Members) -> str:
         if not top.counts:
@@ -159,8 +171,13 @@ class Summaries:
         lines = [f"Jobs: {format_counts(top.counts)}"]
         if measured := [job for job in members.jobs if job.peak_memory_bytes is not None]:
             highest = max(measured, key=lambda job: job.peak_memory_bytes or 0)
-            of_part = f", among {len(measured)} jobs" if len(members.jobs) < _size(top) else ""
-            lines.append(f"Highest peak memory: {await self._peak(highest)} (job {highest.id}{of_part})")
+            peak = f"{await self._peak(highest)} (job {highest.id})"
+            if members.is_partial:
+                lines.append(
+                    f"Highest peak memory among {len(measured)} of its jobs: {peak}. Others may have used more."
+                )
+            else:
+                lines.append(f"Highest peak memory: {peak}")
         for node in members.workflow_nodes[:JOBS_SHOWN]:
             lines += [
                 "",

@@ -2,13 +2,10 @@
 
 import asyncio
 import logging
-import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
-from typing import TypeVar
 
 from pydantic import Field
 
@@ -22,12 +19,11 @@ from refab_common.errors import RefabError
 from refab_common.runtime.process import serve_terms
 from refab_common.runtime.service import Service
 from refab_common.settings import RuntimeSettings, from_environment
+from refab_common.system.threads import Result, in_thread
 from refab_provisioner.domain import records
 from refab_provisioner.domain.core import ProvisionerCore
 from refab_provisioner.domain.sizing import jobs_per_worker
 from refab_provisioner.site_client import SiteClient, printable
-
-Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
@@ -87,24 +83,15 @@ class Provisioner(Service[ProvisionerCore]):
         return Done()
 
     async def _call_site(self, pool: Pool, work: Callable[[SiteClient], Result]) -> Result:
-        """Calls `work` with the pool's site.
-
-        It uses a daemon thread, so a site that hangs cannot block the process's exit.
-        """
-        result = Future[Result]()
+        """Calls `work` with the pool's site, in a thread that cannot block the process's exit if the site hangs."""
         addresses = self._site_settings.join_urls.replace(",", " ").split()
-
-        def run() -> None:
-            if result.set_running_or_notify_cancel():
-                try:
-                    secret = partial(signing_secret, self.settings)
-                    result.set_result(work(SiteClient(pool, self.folder, secret, addresses, self.settings.tls_ca)))
-                except Exception as error:  # A provider may be anyone's code.
-                    is_refab_error = isinstance(error, RefabError)
-                    result.set_exception(error if is_refab_error else RefabError(f"{type(error).__name__}: {error}"))
-
-        threading.Thread(target=run, daemon=True).start()
-        return await asyncio.wrap_future(result)
+        secret = partial(signing_secret, self.settings)
+        try:
+            return await in_thread(lambda: work(SiteClient(pool, self.folder, secret, addresses, self.settings.tls_ca)))
+        except RefabError:
+            raise
+        except Exception as error:  # A provider may be anyone's code.
+            raise RefabError(f"{type(error).__name__}: {error}") from error
 
     def perform(self, effects: list[object]) -> None:
         for effect in effects:

@@ -11,7 +11,6 @@ import os
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
-from math import ceil
 from typing import Any
 
 from refab_common.bus.connection import on_refusal
@@ -33,6 +32,7 @@ from refab_common.settings import RuntimeSettings, from_environment
 from refab_common.storage.store import Position
 from refab_common.subjects import HEARTBEATS, token
 from refab_common.system.sockets import remove_socket_folder
+from refab_common.system.threads import in_thread
 from refab_worker.channels.manager import ChannelManager
 from refab_worker.devices.access import DeviceAccess
 from refab_worker.devices.hardware import Hardware, Preloads
@@ -56,7 +56,6 @@ from refab_worker.node.restart import RestartSignal
 from refab_worker.output.spool import Spool, SpoolSettings
 from refab_worker.output.usage import UsageSender, follow_pace
 from refab_worker.staging.manager import StagingManager, StagingSettings
-from refab_worker.threads import in_thread
 
 LEAVE_TIMEOUT = 10.0
 """How long a stopping worker waits for the control plane, beyond its jobs' grace period."""
@@ -119,7 +118,7 @@ class Worker(Service[WorkerCore]):
         self._pinning = None
         if from_environment(PinningSettings).pin_cores:
             self._pinning = CorePinning(self.folder / "pinned-cores.json", os.sched_getaffinity(0), self._hardware.cpus)
-        max_idle = min(ceil(self._hardware.cpus), MAX_IDLE_LAUNCHERS)
+        max_idle = min(math.ceil(self._hardware.cpus), MAX_IDLE_LAUNCHERS)
         self._launchers = LauncherPool(context, core.settings, max_idle, self._pinning)
         self._staging = StagingManager(staging, context, self._launchers, transfer, self.notify)
         self._gpu_sampler = GpuSampler(

@@ -12,8 +12,8 @@ from weakref import WeakValueDictionary
 from refab_common.contracts.requests.gateway import FileChunk, ReadFile
 from refab_common.errors import RefabError, Unreachable
 from refab_common.system.retry import keep_trying
+from refab_common.system.threads import in_thread
 from refab_devices.images import checksum
-from refab_worker.threads import in_thread
 
 UNUSED_SECONDS = 7 * 86400
 

@@ -16,9 +16,9 @@ from refab_common.errors import Unreachable
 from refab_common.system.full_file_store import waiting_for_room
 from refab_common.system.listings import Found, Unpacking, explaining, pack
 from refab_common.system.retry import keep_trying
+from refab_common.system.threads import in_thread, in_thread_as
 from refab_common.system.unix_users import UnixUser, acting_as, opener
 from refab_worker.file_cache import FileCache
-from refab_worker.threads import in_thread, in_thread_as
 
 PIECE_BYTES = 512 * 1024
 DIGESTS_PER_QUERY = 5000

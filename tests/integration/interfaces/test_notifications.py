@@ -134,10 +134,24 @@ def test_an_array_sends_one_summary_and_another_after_a_rescue(local, receivers)
     script = 'echo "bad $REFAB_ARRAY_INDEX" >&2; test $((REFAB_ARRAY_INDEX % 10)) != 0'
     array = local.client.submit(script, array="1-40", name="sweep", notify="all").id
     [summary] = receivers.await_about(f"Array {array} (sweep) failed")
-    assert re.search(r"Jobs: .*36 succeeded.*4 failed.*Highest peak memory.*bad 10", summary.body, re.DOTALL)
+    assert re.search(r"Jobs: .*36 succeeded.*4 failed.*Highest peak memory: .*bad 10", summary.body, re.DOTALL)
     local.client.rescue(array)
     receivers.await_about(f"Array {array} (sweep) failed", 2)
     assert titles(local, receivers, "sweep") == [["has started", "failed", "failed"]]
+
+
+@pytest.mark.parametrize(
+    ("size", "peak"),
+    [
+        (300, r"memory: .*\(job \d+\.300\)\n"),
+        pytest.param(510, r"memory among 500 of its jobs: .* Others may have used more", marks=pytest.mark.heavy),
+    ],
+)
+def test_the_summary_of_an_array_has_the_highest_peak_or_says_that_it_may_not(local, receivers, size, peak):
+    script = f"test $REFAB_ARRAY_INDEX != {size} || dd if=/dev/zero of=/dev/null bs=64M count=1"
+    array = local.client.submit(script, array=f"1-{size}", name="large", notify="end").id
+    [summary] = receivers.await_about(f"Array {array} (large) succeeded")
+    assert re.search(f"Highest peak {peak}", summary.body)
 
 
 def test_an_array_or_a_workflow_that_needs_its_owner_says_so(local, receivers):

@@ -131,6 +131,24 @@ def test_the_tmpdir_is_removed_after_a_launcher_crash(local, tmp_path):
     assert not tmpdir.exists()
 
 
+def test_a_launcher_that_dies_between_jobs_leaves_no_tmpdir(local, tmp_path):
+    job, tmpdir, launcher = start_job_with_tmpdir(local, tmp_path)
+    (spare := Path(str(tmpdir)[:-8] + "0" * 8)).mkdir()
+    worker = psutil.Process(launcher).parent()
+    worker.suspend()  # It would end the allocation as soon as the job has ended.
+    try:
+        for process in psutil.Process(launcher).children(recursive=True):
+            process.kill()
+        wait_until(lambda: not tmpdir.exists(), "the job to end")
+        wait_until(lambda: psutil.Process(launcher).status() == psutil.STATUS_SLEEPING, "its end to be recorded")
+        psutil.Process(launcher).kill()
+        wait_until(lambda: psutil.Process(launcher).status() == psutil.STATUS_ZOMBIE, "the launcher to die")
+    finally:
+        worker.resume()
+    local.await_state(job, "failed")
+    wait_until(lambda: not spare.exists(), "the spare folder to be removed")
+
+
 def test_a_restarted_worker_removes_only_abandoned_tmpdirs(local, tmp_path):
     job, tmpdir, _ = start_job_with_tmpdir(local, tmp_path)
     (abandoned := Path(str(tmpdir)[:-16] + "0" * 16)).mkdir()
@@ -139,6 +157,23 @@ def test_a_restarted_worker_removes_only_abandoned_tmpdirs(local, tmp_path):
     assert (tmpdir / "file").exists()
     local.client.cancel(job)
     wait_until(lambda: not tmpdir.exists(), "the cancelled job's folder to be removed")
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        "REFAB_TASKS=$(Process)",  # With a placeholder it is in the job's spec, where the worker itself reads it.
+        "REFAB_GANG_RANK=0",
+        "REFAB_GANG_RANK=1 REFAB_GANG_SIZE=1 REFAB_GANG_PEERS=127.0.0.1",
+        "REFAB_GANG_RANK=first REFAB_TASKS=1",
+    ],
+)
+def test_a_job_that_sets_some_of_refabs_own_variables_runs_like_any_other(local, tmp_path, variables):
+    (tmp_path / "job.sub").write_text(f'executable = /bin/true\nenvironment = "{variables}"\nqueue 2\n')
+    local.refab("submit", tmp_path / "job.sub")
+    array = local.client.jobs()[-1].id.partition(".")[0]
+    local.client.wait(array, timeout=20)
+    assert [(job.state, job.attempt_count) for job in local.client.jobs(array)] == [("succeeded", 1)] * 2
 
 
 def test_thread_counts_default_to_the_jobs_cpus_and_the_users_values_win(local):

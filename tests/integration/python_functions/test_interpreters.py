@@ -129,7 +129,28 @@ def test_a_call_keeps_the_folder_and_the_variables_that_its_own_imports_set(seri
 
         return moving_library.os.getcwd(), os.environ["TMPDIR"]
 
-    assert serial.submit(look).result() == ("/usr", "/var/tmp")
+    assert [future.result() for future in in_turn(serial, look, look)] == [("/usr", "/var/tmp")] * 2
+
+
+def test_the_temporary_files_of_an_import_last_as_long_as_the_interpreter(serial, tmp_path, monkeypatch):
+    (tmp_path / "caching_library.py").write_text("import tempfile\nCACHE = tempfile.mkdtemp()\n")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def look():
+        import caching_library
+
+        return (
+            os.getppid(),
+            caching_library.CACHE,
+            os.path.isdir(caching_library.CACHE),
+            os.listdir(os.environ["TMPDIR"]),
+        )
+
+    first, second = (future.result() for future in in_turn(serial, look, look))
+
+    assert first == second
+    assert first[2:] == (True, [])
+    wait_until(lambda: not os.path.exists(os.path.dirname(first[1])), "the folder to end with the allocation")
 
 
 def test_a_call_leaves_nothing_to_the_next(serial):
@@ -232,6 +253,7 @@ def test_a_call_outlives_its_killed_interpreter_and_the_next_gets_a_new_one(seri
     _, interpreter = wait_until(lambda: started_pids(gate), "the call to run")
     wait_until(lambda: psutil.Process(interpreter).status() == "sleeping", "the interpreter to report its fork")
     os.kill(interpreter, signal.SIGKILL)
+    wait_until(lambda: has_ended(interpreter), "the interpreter to die")  # Until then, it could still reap the fork.
     gate.touch()
 
     assert running.result() == "survived"

@@ -9,13 +9,14 @@ import psutil
 
 from refab_common.contracts.pools import PILOT_MARK
 from refab_common.errors import BadInput
+from refab_common.system.processes import LOCAL_CLUSTER_MARK
 from refab_provisioner.provider import SCRIPT_NAME, Listing, Provider, Request, public_environment
 
 GRACE_SECONDS = 20
 
 
 class LocalProvider(Provider):
-    """Starts each pilot's script with `sh`, and finds its processes again by a variable in their environment."""
+    """The provider that starts each pilot's script with `sh`. It finds them by a variable in their environment."""
 
     def check(self) -> None:
         if self.pool.options:
@@ -24,12 +25,12 @@ class LocalProvider(Provider):
             raise BadInput("local workers would share this machine's GPUs unawares; give those to a node instead")
 
     def submit(self, request: Request) -> None:
-        # `refab down` finds a local cluster's processes by this variable.
-        inherited = {name: os.environ[name] for name in os.environ.keys() & {"REFAB_LOCAL_CLUSTER"}}
         own = {PILOT_MARK: request.name, "TMPDIR": str(request.script.parent), "CUDA_VISIBLE_DEVICES": ""}
+        if LOCAL_CLUSTER_MARK in os.environ:  # `refab down` finds a local cluster's processes by this variable.
+            own[LOCAL_CLUSTER_MARK] = os.environ[LOCAL_CLUSTER_MARK]
         process = subprocess.Popen(
             ["sh", request.script],
-            env=public_environment() | inherited | own,
+            env=public_environment() | own,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

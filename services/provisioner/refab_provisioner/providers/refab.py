@@ -19,15 +19,15 @@ START = f"unset $(env | sed -n 's/^\\(REFAB_[A-Z0-9_]*\\)=.*/\\1/p'); exec sh {S
 
 
 class RefabProvider(Provider):
-    """Runs the `refab` command against the other cluster, as one of its users. It finds its pilots by their names."""
+    """The provider that runs the `refab` command as a user of the other cluster. It finds its pilots by their names."""
 
     shares_files = False
 
     def check(self) -> None:
         options = self.pool.options
-        for key in options.keys() - {*CONNECTION_OPTIONS, *SUBMIT_OPTIONS}:
-            known = ", ".join((*CONNECTION_OPTIONS, *SUBMIT_OPTIONS))
-            raise BadInput(f"the refab provider has no option {key}; it has {known}")
+        known = (*CONNECTION_OPTIONS, *SUBMIT_OPTIONS)
+        if unknown := options.keys() - known:
+            raise BadInput(f"the refab provider has no option {min(unknown)}; it has {', '.join(known)}")
         if not (options.get("url") and options.get("token-file")):
             raise BadInput("name the other cluster and your token for it with --option url=... --option token-file=...")
         if self.pool.fpgas:

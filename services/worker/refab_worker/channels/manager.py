@@ -25,6 +25,7 @@ from refab_common.contracts.requests.channels import IDLE_SECONDS, Call, Encrypt
 from refab_common.errors import NotFound, RefabError, Refused
 from refab_common.escaped_bytes import restore_bytes
 from refab_common.system.sockets import socket_folder
+from refab_common.system.threads import Result, in_thread, in_thread_as
 from refab_common.system.unix_users import choose_user
 from refab_worker.channels import ports
 from refab_worker.channels.channel import Channel, ExecChannel, PortChannel
@@ -32,7 +33,6 @@ from refab_worker.execution.launcher_pool import LauncherPool
 from refab_worker.execution.runner import AllocationRunner, RunnerContext
 from refab_worker.launcher.exec_commands import ExecRequest
 from refab_worker.staging.manager import StagingManager
-from refab_worker.threads import Result, in_thread, in_thread_as
 
 CHANNELS_PER_JOB = 256
 LAUNCHER_SECONDS = 10.0
@@ -158,7 +158,8 @@ class ChannelManager:
         runner, ticket = self._running(call.job)
         user = await in_thread(choose_user, call.unix_user, self._context.allow_root_jobs)
         result = await in_thread_as(user, work, runner.connection.pid, *args)
-        self._launchers.refresh(runner)  # The launcher may have gone on to another job, whose ports those would be.
+        # The launcher may have gone on to another job, whose ports those would be.
+        self._launchers.read_journal(runner)
         if self._running(call.job) != (runner, ticket):
             raise Refused(f"job {call.job} has just been restarted")
         return result

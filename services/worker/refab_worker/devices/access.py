@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from refab_common.contracts.resources import Allocation
+from refab_common.system.threads import in_thread
 from refab_devices.nvidia import is_real
 from refab_worker.devices import grants
 from refab_worker.devices.hardware import Hardware
@@ -17,7 +18,6 @@ from refab_worker.isolation.cgroups import Cgroups
 from refab_worker.isolation.device_isolation import DeviceIsolation
 from refab_worker.launcher.meter import GpuGrant
 from refab_worker.launcher.program import Variables
-from refab_worker.threads import in_thread
 
 
 class DeviceGrant(NamedTuple):

@@ -12,6 +12,7 @@ from functools import partial
 from refab_common.contracts.base import Notice
 from refab_common.contracts.resources import Node, RegionId
 from refab_common.errors import RefabError
+from refab_common.system.threads import in_thread
 from refab_common.tree import RegionKey, regions_of
 from refab_common.units import format_duration
 from refab_devices.driver import DeviceError
@@ -20,7 +21,6 @@ from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerCore
 from refab_worker.domain.notices import GpusChecked, LoadEnded, RegionChecked, RegionInspected
 from refab_worker.file_cache import FileCache
-from refab_worker.threads import in_thread
 
 TOOL_CALLS = 4
 SPARE_SECONDS = 10.0

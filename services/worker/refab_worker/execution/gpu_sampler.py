@@ -18,6 +18,7 @@ from pydantic import Field
 from refab_common.contracts.base import Duration, Model, Notice, Size
 from refab_common.contracts.resources import Gpu
 from refab_common.system.processes import read_process_stat
+from refab_common.system.threads import in_thread
 from refab_common.units import MIB
 from refab_devices import nvidia
 from refab_devices.nvidia_usage import GpuReader, GpuReading
@@ -27,7 +28,6 @@ from refab_worker.domain.core import WorkerCore
 from refab_worker.domain.notices import OutsideGpuUseChanged
 from refab_worker.execution.runner import AllocationRunner
 from refab_worker.launcher.meter import GpuSample, interval
-from refab_worker.threads import in_thread
 
 YOUNG_SECONDS = 30.0
 SHORT_INTERVALS = 4
@@ -196,7 +196,9 @@ class GpuSampler:
         counts = state.outside_bytes > allowance or utilization >= BUSY_UTILIZATION
         steps = math.ceil(OUTSIDE_STEPS * state.outside_bytes / size) if counts else 0
         state.recent_shares.append(min(1, steps / OUTSIDE_STEPS))
-        share = min(max(state.outside_share, min(state.recent_shares)), max(state.recent_shares))
+        # The share rises only as far as all recent readings agree, and falls in the same way.
+        share = max(state.outside_share, min(state.recent_shares))
+        share = min(share, max(state.recent_shares))
         if share != state.outside_share:
             log.info("processes outside Refab use %.0f%% of %s", 100 * share, state.gpu.name)
         state.outside_share = share

@@ -104,7 +104,7 @@ class LauncherConnection(asyncio.Protocol):
         self._transport = transport
         if not self.pid:
             credentials = transport.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-            self.pid, _uid, _gid = struct.unpack("3i", credentials)
+            self.pid, _, _ = struct.unpack("3i", credentials)
         self._flush()
         if self._closed:
             transport.close()

@@ -17,6 +17,7 @@ from pathlib import Path
 
 from refab_common.batching import BUSY_REPORT_INTERVAL_SECONDS, LAUNCHER_REPORT_DELAY_SECONDS
 from refab_common.system.folders import remove_tree
+from refab_common.system.threads import in_thread
 from refab_worker.domain import effects
 from refab_worker.domain.core import WorkerSettings
 from refab_worker.domain.notices import LauncherReported
@@ -27,7 +28,6 @@ from refab_worker.execution.temporary_folders import remove_all
 from refab_worker.isolation import memory_cgroups
 from refab_worker.isolation.core_pinning import CorePinning
 from refab_worker.launcher import signs
-from refab_worker.threads import in_thread
 
 INITIAL_LAUNCHERS = 2
 RETRY_SECONDS = 1.0
@@ -120,10 +120,6 @@ class LauncherPool:
         runners = self.live_runners()
         return next((one for one in runners if one.journal.current and one.journal.current.job == job), None)
 
-    def refresh(self, runner: AllocationRunner) -> None:
-        """Reads the runner's journal now, without waiting for a sign."""
-        self._read_journal(runner)
-
     def busy_pids(self) -> list[int]:
         return list(self._launcher_pids().values())
 
@@ -209,7 +205,7 @@ class LauncherPool:
         if signs.MORE_OUTPUT in received:
             self._context.spool.follow(signs.MORE_OUTPUT_SECONDS)
         if signs.READ_NOW in received:
-            self._read_journal(runner)
+            self.read_journal(runner)
         # While the worker stalls, signs of output can fill the socket, and the launcher then drops its other signs.
         elif signs.READ_SOON in received or signs.MORE_OUTPUT in received:
             if not self._unread:
@@ -220,9 +216,9 @@ class LauncherPool:
     def _read_unread_journals(self) -> None:
         self._next_read_at = time.monotonic() + BUSY_REPORT_INTERVAL_SECONDS
         while self._unread:
-            self._read_journal(self._unread.pop(next(iter(self._unread))))
+            self.read_journal(self._unread.pop(next(iter(self._unread))))
 
-    def _read_journal(self, runner: AllocationRunner, connected: bool = True) -> None:
+    def read_journal(self, runner: AllocationRunner, connected: bool = True) -> None:
         """Reports the journal's new lines. If the runner has ended, its launcher becomes idle or is closed."""
         if runner.ended or self._closed:
             return
@@ -252,11 +248,11 @@ class LauncherPool:
         while not runner.journal.take_over():
             with suppress(OSError):
                 await asyncio.get_running_loop().create_unix_connection(lambda: runner.connection, str(runner.address))
-                self._read_journal(runner)
+                self.read_journal(runner)
                 return
             # The launcher lives, but it does not listen yet, or its socket file was deleted. In the second case it
             # runs its queued jobs and then exits, and its journal is polled until then.
-            self._read_journal(runner, connected=False)
+            self.read_journal(runner, connected=False)
             await asyncio.sleep(0.1)
             if runner.ended:
                 return
@@ -266,7 +262,7 @@ class LauncherPool:
         """Ends a runner whose launcher is gone. If a job was running, it is killed and reported as lost."""
         while not (runner.ended or runner.journal.take_over()):
             await asyncio.sleep(0.01)
-        self._read_journal(runner, connected=False)
+        self.read_journal(runner, connected=False)
         if runner.ended:
             return
         runner.ended = True
@@ -276,6 +272,7 @@ class LauncherPool:
             memory_cgroups.remove_abandoned(self._cgroups)
         elif runner.connection.process and not runner.journal.has_had_a_job:
             await asyncio.sleep(RETRY_SECONDS)  # The next launcher may fail in the same way.
+        await in_thread(self._context.temporary_folders.remove_those_of, runner.name)
         runner.reports.report(
             LauncherReported(shift=runner.name, exited=tuple(lost), ended=True, complete=not rebooted)
         )

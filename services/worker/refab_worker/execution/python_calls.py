@@ -45,15 +45,16 @@ class FetchedCalls(NamedTuple):
     problem: str | None = None
 
 
-class Problem(NamedTuple):
-    """Why a call's result was not stored."""
+class Upload(NamedTuple):
+    """A result that is on its way to the file store. `task` returns the digest of the file that holds it."""
 
-    outcome: Outcome
-    detail: str
+    task: asyncio.Task[str]
+    offset: int
+    size: int
 
 
 class CallInputs:
-    """Fetches the files of one runner's calls, and keeps them in the node's cache until those calls have ended."""
+    """The files of one runner's calls. It fetches them, and keeps them in the node's cache until the calls end."""
 
     def __init__(self, transfer: FileTransfer, start_task: StartTask) -> None:
         self._transfer = transfer
@@ -107,7 +108,7 @@ class CallInputs:
 
 
 class CombinedUploads:
-    """Stores the small results that several runners report at the same moment in one file.
+    """The uploads of small results. Those that runners report in one turn of the event loop are stored in one file.
 
     Their reports then also share a commit in each service. Only the jobs of one shape share a file, since those have
     one owner and one namespace.
@@ -118,8 +119,7 @@ class CombinedUploads:
         self._unsent: dict[str, tuple[bytearray, asyncio.Task[str]]] = {}
         """By shape, a file's content so far, and the task that uploads it in the event loop's next turn."""
 
-    async def store(self, shape: str, job: str, content: bytes) -> tuple[str, int]:
-        """Returns the digest of the stored file, and the offset of the content in it."""
+    def add(self, shape: str, job: str, content: bytes) -> Upload:
         if shape not in self._unsent or len(self._unsent[shape][0]) >= COMBINED_FILE_BYTES:
             # With a random start, the file is always new to the store, and so is kept for the full retention.
             combined = bytearray(os.urandom(16))
@@ -127,7 +127,7 @@ class CombinedUploads:
         combined, upload = self._unsent[shape]
         offset = len(combined)
         combined += content
-        return await upload, offset
+        return Upload(upload, offset, len(content))
 
     async def _upload(self, shape: str, job: str, combined: bytearray) -> str:
         self._unsent.pop(shape, None)
@@ -137,7 +137,7 @@ class CombinedUploads:
 
 
 class CallResults:
-    """Passes one runner's reports on to the core in order, each once the results of its calls are in the file store.
+    """The queue of one runner's reports. Each goes on to the core once the results of its calls are in the file store.
 
     So no job ends before its result is durable. The results stay in the runner's journal or folder until the core
     forgets the runner, which lets a restarted worker store them again.
@@ -159,6 +159,7 @@ class CallResults:
         self._start_task = start_task
         self._report = report
         self._waiting: deque[tuple[LauncherReported, Results]] = deque()
+        self._large_upload_lock = asyncio.Lock()
         self._job = ""
         """The first job with a result. A runner's jobs share their owner and namespace, so it stands for them all."""
 
@@ -175,67 +176,54 @@ class CallResults:
         while self._waiting:
             # The reports that have arrived during one upload share the next.
             together = list(self._waiting)
-            locations, problems = await self._store(dict(one for _, results in together for one in results.items()))
+            locations, errors = await self._store(dict(one for _, results in together for one in results.items()))
             for report, tickets in together:
-                exits = tuple(_with_problem(one, problems.get(one.ticket)) for one in report.exited)
+                exits = tuple(_with_error(one, errors.get(one.ticket)) for one in report.exited)
                 results = {ticket: locations[ticket] for ticket in tickets if ticket in locations}
                 self._waiting.popleft()
                 self._report(report.model_copy(update={"exited": exits, "call_results": results}))
 
-    async def _store(self, results: Results) -> tuple[dict[int, str], dict[int, Problem]]:
+    async def _store(self, results: Results) -> tuple[dict[int, str], dict[int, Exception]]:
         """Returns the location of each result that was stored, and for each other one why it was not, by ticket."""
+        uploads: dict[int, Upload] = {}
         locations: dict[int, str] = {}
-        problems: dict[int, Problem] = {}
-        left = deque(results)
-        while left:
-            taken: dict[int, tuple[int, int]] = {}
+        errors: dict[int, Exception] = {}
+        for ticket, content in results.items():
             try:
-                if (content := self._take_results(results, left, taken)) is not None:
-                    digest, start = await self._uploads.store(self.shape, self._job, content)
-                else:
-                    digest, start = await self._store_large_result(*taken), 0
+                uploads[ticket] = self._begin_upload(ticket, content)
             except (RefabError, OSError) as error:
-                log.warning("the results of %d calls were not stored: %s", len(taken), error)
-                outcome: Outcome = "storage-limit" if isinstance(error, StorageLimitReached) else "cannot-write"
-                problems |= dict.fromkeys(taken, Problem(outcome, f"its result could not be stored ({error!s:.400})"))
-            else:
-                for ticket, (offset, size) in taken.items():
-                    locations[ticket] = str(ResultLocation(digest, start + offset, size))
-        return locations, problems
+                errors[ticket] = error
+        for ticket, (task, offset, size) in uploads.items():
+            try:
+                locations[ticket] = str(ResultLocation(await task, offset, size))
+            except (RefabError, OSError) as error:
+                errors[ticket] = error
+        if errors:
+            log.warning("the results of %d calls were not stored: %s", len(errors), next(iter(errors.values())))
+        return locations, errors
 
-    def _take_results(self, results: Results, left: deque[int], taken: dict[int, tuple[int, int]]) -> bytes | None:
-        """Moves the tickets of one large result or several small ones to `taken`, with their offsets and sizes.
-
-        Returns the content of the small ones, or None for a large one.
-        """
-        combined = bytearray()
-        while left and len(combined) < COMBINED_FILE_BYTES:
-            ticket = left.popleft()
-            taken[ticket] = (0, 0)
-            path = f"{self.folder}/{ticket}"
-            if (data := results[ticket]) is None:
-                with open(path, "rb", buffering=0) as file:
-                    data = file.read(LARGEST_COMBINED_RESULT + 1)
-            if len(data) <= LARGEST_COMBINED_RESULT:
-                taken[ticket] = (len(combined), len(data))
-                combined += data
-            elif len(taken) > 1:
-                del taken[ticket]
-                left.appendleft(ticket)
-                break
-            elif (size := os.path.getsize(path)) > LARGEST_RESULT:
+    def _begin_upload(self, ticket: int, content: bytes | None) -> Upload:
+        if content is None:
+            path = self.folder / str(ticket)
+            size = path.stat().st_size
+            if size > LARGEST_RESULT:
                 raise BadInput(f"it has {format_size(size)}, and the limit is {format_size(LARGEST_RESULT)}")
-            else:
-                taken[ticket] = (0, size)
-                return None
-        return bytes(combined)
+            if size > LARGEST_COMBINED_RESULT:
+                return Upload(asyncio.create_task(self._store_large_result(path)), 0, size)
+            with path.open("rb", buffering=0) as file:
+                content = file.read(size)
+        return self._uploads.add(self.shape, self._job, content)
 
-    async def _store_large_result(self, ticket: int) -> str:
-        with open(f"{self.folder}/{ticket}", "rb") as file:
-            digest = (await asyncio.to_thread(hashlib.file_digest, file, "sha256")).hexdigest()
-            await self._transfer.store_file(self._job, digest, file)
+    async def _store_large_result(self, path: Path) -> str:
+        async with self._large_upload_lock:
+            with path.open("rb") as file:
+                digest = (await asyncio.to_thread(hashlib.file_digest, file, "sha256")).hexdigest()
+                await self._transfer.store_file(self._job, digest, file)
         return digest
 
 
-def _with_problem(exit: Exit, problem: Problem | None) -> Exit:
-    return exit._replace(outcome=problem.outcome, detail=problem.detail) if problem else exit
+def _with_error(exit: Exit, error: Exception | None) -> Exit:
+    if not error:
+        return exit
+    outcome: Outcome = "storage-limit" if isinstance(error, StorageLimitReached) else "cannot-write"
+    return exit._replace(outcome=outcome, detail=f"its result could not be stored ({error!s:.400})")

@@ -21,6 +21,7 @@ from refab_common.contracts.usage import Overuse
 from refab_common.escaped_bytes import restore_bytes
 from refab_common.system.folders import remove_tree
 from refab_common.system.sockets import socket_folder
+from refab_common.system.threads import in_thread
 from refab_worker.devices.access import DeviceAccess, DeviceGrant
 from refab_worker.domain.notices import Exit, LauncherReported
 from refab_worker.execution.job_tokens import JobTokens
@@ -41,7 +42,6 @@ from refab_worker.file_cache import FileCache
 from refab_worker.file_transfer import FileTransfer
 from refab_worker.output.spool import Spool
 from refab_worker.output.usage import UsageSender
-from refab_worker.threads import in_thread
 
 PROGRAM_FIELDS = {"time_limit", "terminal", "stop_signal", "warning_signal", "profile"}
 """The fields of a `Program` that go to the launcher as they are."""
@@ -223,7 +223,6 @@ class AllocationRunner:
         log.warning("the launcher of job %s is gone; ending the job's processes", job.job)
         known_pids = {} if rebooted or job.pid is None else {job.pid: job.started_at, **job.children}
         await asyncio.to_thread(end_orphans, self._mark, known_pids, self.journal.cgroup)
-        await in_thread(self._context.temporary_folders.remove_those_of, self.name)
         stdout, stderr = self._context.spool.seal(job.job, job.attempt)
         self._context.spool.has_new_output.set()
         peak = usage = None

@@ -30,6 +30,6 @@ def slurm_path_variable(program: Program, data_folder: Path) -> dict[str, str]:
 
 def with_step_daemon(command: tuple[str, ...], variables: dict[str, str]) -> tuple[str, ...]:
     """On several nodes, a batch script is started by the step daemon, which runs it only on the first of them."""
-    if "REFAB_TASKS" not in variables or variables["SLURM_JOB_NUM_NODES"] == "1":
+    if "REFAB_TASKS" not in variables or variables.get("SLURM_JOB_NUM_NODES", "1") == "1":
         return command
     return f"{variables.get('REFAB_SLURM_PATH', '')}/slurmstepd", *command

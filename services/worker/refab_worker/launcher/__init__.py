@@ -12,7 +12,7 @@ the launchers of an older release, so neither format may change.
 | serve JOURNAL SOCKET SPOOL VARIABLES CGROUPS DEVICE_SOCKETS | Begin to work for an allocation. |
 | run PROGRAM [[TICKET, JOB, ATTEMPT]...] | Queue these jobs. |
 | recall TICKETS STOP GRACE [WARNING] | Return those that have not started. With STOP, also stop the running one. |
-| signal TICKET NAME TARGET | Send a signal to the job's main process, to its other processes, or to all. |
+| signal TICKET NAME TARGET | Signal the job's processes that TARGET names. [TICKET, STEP] chooses one step's tasks. |
 | resume TICKET RESOURCE | Continue a job that was suspended for overusing the resource. |
 | time_limit TICKET SECONDS | Give the job another time limit, which counts from its start. Null is no limit. |
 | type TICKET OFFSET HEX SIZE | Type keys into the job's terminal, and resize it. Keys are never stored. |

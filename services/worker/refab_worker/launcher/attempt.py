@@ -189,6 +189,12 @@ class Attempt:
         if self._signal == signal.SIGKILL:
             self._signal_at = min(self._signal_at, time.monotonic() + grace)
 
+    def _kill(self, outcome: str) -> None:
+        """Ends the job without a grace period."""
+        self.stop(outcome)
+        self._signal = signal.SIGKILL
+        self._signal_at = 0
+
     def send_signal(self, name: str, target: str, step: int | None = None) -> None:
         """`target` is `main`, `children`, `all` or `tasks`. With `tasks`, `step` may choose one step."""
         number = signal.Signals[name]
@@ -269,15 +275,13 @@ class Attempt:
         if self._exec_commands and self._exec_commands.take_blame(self.limits.acts_on_memory(self.meter)):
             self.meter.certain_peak = 0  # The policy then judges only what the job uses from now on.
         if self.limits.apply(self.meter, now):
-            self.stop("memory-limit")
-            self._signal_at, self._signal = 0, signal.SIGKILL  # In a grace period it could fill the node's memory.
+            self._kill("memory-limit")  # In a grace period it could fill the node's memory.
         self._measure_at = min(self.meter.measure_at, self.limits.measure_at(now))
         if self.process_limit:
             self._measure_at = min(self._measure_at, next_multiple(now, WATCH_SECONDS))
             if self.process_limit.is_exceeded():
-                self.stop("process-limit")
                 processes.freeze()  # Otherwise they could fork faster than they are killed.
-                self._signal_at, self._signal = 0, signal.SIGKILL
+                self._kill("process-limit")
         return is_due or len(self.limits.overused) > overused_before
 
     def add_gpu_samples(self, samples: list[GpuSample], idle_warning: float, idle_timeout: float) -> bool:
@@ -289,8 +293,7 @@ class Attempt:
             meter.add(sample, bool(self.limits.suspended), min(idle_warning, idle_timeout))
         if self._status is None and self.outcome == "exited":
             if meter.exceeds_share and self.limits.apply_to_gpu_overuse():
-                self.stop("memory-limit")
-                self._signal_at, self._signal = 0, signal.SIGKILL  # The other jobs on the GPU need that memory now.
+                self._kill("memory-limit")  # The other jobs on the GPU need that memory now.
             elif meter.idle_seconds >= idle_timeout:
                 self.stop("idle")
             self._is_stopped_for_gpu = self.outcome != "exited"
@@ -347,11 +350,9 @@ class Attempt:
             detail = self.process_limit.problem
         if self._is_stopped_for_gpu and self.outcome != "exited":
             detail = "gpu"
-        write_problem = (stdout.user_file and stdout.user_file.problem) or (
-            stderr.user_file and stderr.user_file.problem
-        )
-        if write_problem and self.outcome == "exited" and not code:
-            self.outcome = "cannot-write"
-            detail = write_problem
+        for file in (stdout.user_file, stderr.user_file):
+            if file and file.problem and self.outcome == "exited" and not code:
+                self.outcome = "cannot-write"
+                detail = file.problem
         exit_code = code if code >= 0 else 128 - code
         return [self.outcome, exit_code, detail, self.meter.peak, stdout.length, stderr.length, self.usage()]

@@ -18,24 +18,27 @@ PORTS = range(10_000, 20_000)
 
 def torch_variables(variables: dict[bytes, bytes], environment_file: str | None) -> dict[bytes, bytes]:
     """Returns those that the submitter has not set. A batch script on several nodes gets none, since it has `srun`."""
-    if b"REFAB_TASKS" in variables and variables[b"SLURM_JOB_NUM_NODES"] != b"1":
+    if b"REFAB_TASKS" in variables and variables.get(b"SLURM_JOB_NUM_NODES") != b"1":
         return {}
-    rank, size = variables[b"REFAB_GANG_RANK"], variables[b"REFAB_GANG_SIZE"]
-    peers = variables[b"REFAB_GANG_PEERS"].split(b",")
+    rank = variables[b"REFAB_GANG_RANK"]
+    peers = variables.get(b"REFAB_GANG_PEERS", b"").split(b",")
+    own_address = {b"%d" % position: peer for position, peer in enumerate(peers)}.get(rank)
+    if not own_address:  # The job is in no gang, and its submitter has set the rank.
+        return {}
     address = variables.get(b"MASTER_ADDR") or peers[0]
     port = variables.get(b"MASTER_PORT") or b"%d" % _choose_port(variables, environment_file)
     defaults = {
         b"MASTER_ADDR": address,
         b"MASTER_PORT": port,
         b"RANK": rank,
-        b"WORLD_SIZE": size,
+        b"WORLD_SIZE": b"%d" % len(peers),
         b"NODE_RANK": rank,
         # Each member sees only its own GPUs, so it is as if it were alone on its node.
         b"LOCAL_RANK": b"0",
         b"LOCAL_WORLD_SIZE": b"1",
     }
     # By itself, PyTorch's Gloo uses the address of the host name, which on many systems is on loopback.
-    if interface := interface_with(peers[int(rank)].decode()):
+    if interface := interface_with(os.fsdecode(own_address)):
         defaults[b"GLOO_SOCKET_IFNAME"] = interface.encode()
     return {name: value for name, value in defaults.items() if not variables.get(name)}
 

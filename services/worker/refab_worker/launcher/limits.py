@@ -15,6 +15,7 @@ WATCH_SECONDS, THROTTLE_SECONDS = 0.5, 0.125
 """How often a job is measured if its policy acts on overuse, and if it is being throttled."""
 CPU_TOLERANCE, CPU_GRACE_SECONDS = 1.1, 0.25
 """CPU time beyond 1.1 times the request is excess. It counts as overuse once there is 0.25 s of it for each CPU."""
+KILLING_POLICIES = ("hold", "kill", "retry")
 
 
 class LimitSettings(NamedTuple):
@@ -49,30 +50,35 @@ class Limits:
         """The resource for whose overuse the job is suspended, until its owner resumes it."""
         self.wake_at = NEVER
         """When a job that was paused for throttling continues."""
+        self.has_paused = False
+        """Whether it has ever sent SIGSTOP to the launcher's descendants."""
 
     def apply(self, meter: Meter, now: float) -> bool:
         """Applies the policies to the meter's latest figures. Returns whether the job has to be killed."""
         if meter.peak > self._memory:
             self._record_overuse("memory")
         over = {"memory": meter.certain_peak > self._memory, "cpu": self._is_over_cpu(meter.cpu_seconds, now)}
-        for resource in filter(over.get, over):
+        for resource in (resource for resource, is_over in over.items() if is_over):
             self._record_overuse(resource)
-            if self._policy[resource] == "suspend" and not self.suspended:
-                self.suspended = resource
-                self.wake_at = NEVER
-                processes.freeze()
+            self._suspend_if_asked(resource)
         if self._policy["cpu"] == "throttle" and self._excess_cpu_seconds > 0 and not self.suspended:
-            self.wake_at = now + self._excess_cpu_seconds / self._cpus
-            processes.freeze()
-        return over["memory"] and self._policy["memory"] in ("hold", "kill", "retry")
+            self._pause(until=now + self._excess_cpu_seconds / self._cpus)
+        return over["memory"] and self._policy["memory"] in KILLING_POLICIES
 
     def apply_to_gpu_overuse(self) -> bool:
         """Applies the memory policy to a job that has exceeded its share of a GPU. Returns whether to kill it."""
-        if self._policy["gpu-memory"] == "suspend" and not self.suspended:
-            self.suspended = "gpu-memory"
-            self.wake_at = NEVER
-            processes.freeze()
-        return self._policy["gpu-memory"] in ("hold", "kill", "retry")
+        self._suspend_if_asked("gpu-memory")
+        return self._policy["gpu-memory"] in KILLING_POLICIES
+
+    def _suspend_if_asked(self, resource: str) -> None:
+        if self._policy[resource] == "suspend" and not self.suspended:
+            self.suspended = resource
+            self._pause(until=NEVER)
+
+    def _pause(self, until: float) -> None:
+        self.wake_at = until
+        self.has_paused = True
+        processes.freeze()
 
     def acts_on_memory(self, meter: Meter) -> bool:
         """Whether `apply` would stop or suspend the job for its memory."""

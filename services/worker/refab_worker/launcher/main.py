@@ -89,6 +89,7 @@ class Launcher:
             for descriptor, _ in self._poll.poll(None if wait == NEVER else max(0, wait * 1000)):
                 self._on_ready(descriptor)
             self._advance(time.monotonic())
+        self._close_interpreter()
 
     def _deadline(self) -> float:
         if not self._attempt:

@@ -17,7 +17,7 @@ from refab_common.errors import RefabError, Unreachable
 from refab_common.settings import RuntimeSettings
 from refab_common.system.atomic_files import write_atomically
 from refab_common.system.processes import LOCAL_CLUSTER_MARK
-from refab_worker.threads import in_thread
+from refab_common.system.threads import in_thread
 
 LONGEST_PAUSE_SECONDS = 5.0
 ADMISSION_SECONDS = 20.0

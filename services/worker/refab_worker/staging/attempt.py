@@ -23,13 +23,13 @@ from refab_common.escaped_bytes import escape_bytes, restore_bytes, show_bytes
 from refab_common.job_environment.process_settings import parse_umask
 from refab_common.system.listings import Found, Unpacking
 from refab_common.system.shared_folders import is_same_folder
+from refab_common.system.threads import Result, in_thread, in_thread_as
 from refab_common.system.unix_users import choose_user
 from refab_worker.domain.effects import CollectFiles
 from refab_worker.domain.notices import DiskExceeded, FilesCollected
 from refab_worker.file_transfer import FileTransfer
 from refab_worker.staging.attempt_directory import AttemptDirectory
 from refab_worker.staging.scratch import Scratch, StagingState
-from refab_worker.threads import Result, in_thread, in_thread_as
 
 DISK_CHECK_SECONDS = 1.0
 MAX_DETAIL_LENGTH = 2000

@@ -25,6 +25,7 @@ from refab_common.contracts.resources import Node
 from refab_common.errors import RefabError
 from refab_common.settings import RuntimeSettings
 from refab_common.system.listings import PathPlaceholders
+from refab_common.system.threads import in_thread
 from refab_common.system.unix_users import NoUnixUser
 from refab_common.units import GIB
 from refab_worker.domain import effects, notices
@@ -36,7 +37,6 @@ from refab_worker.staging.attempt_directory import AttemptDirectory
 from refab_worker.staging.scratch import Scratch, StagingState
 from refab_worker.staging.software import ContainerAccess, Software, memory_of
 from refab_worker.staging.submit_side import SubmitSide
-from refab_worker.threads import in_thread
 
 FAILED_INSIDE = "handling its files failed inside Refab; the worker's log has more"
 NOT_WATCHED = "it was stopped, since the worker could not go on watching its files; the worker's log has more"

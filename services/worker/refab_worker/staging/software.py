@@ -129,7 +129,7 @@ class Software:
     def find_container(self, folder: Path, user: UnixUser | None) -> int | None:
         """The pid of the container's first process, once it runs."""
         pid = self._run_runtime(user, "inspect", "--format", "{{.State.Pid}}", _container_name(folder))
-        return int(pid) or None if pid.isdecimal() else None
+        return int(pid) if pid.isdecimal() and pid != "0" else None
 
     def remove_container(self, folder: Path, user: UnixUser | None) -> None:
         self._run_runtime(user, "kill", _container_name(folder))

@@ -31,11 +31,11 @@ from refab_common.errors import BadInput, Refused
 from refab_common.escaped_bytes import escape_bytes, restore_bytes
 from refab_common.limits import LARGEST_IMAGE, check_size
 from refab_common.system.listings import PathPlaceholders, Unpacking, explaining, find_inputs
+from refab_common.system.threads import in_thread, in_thread_as
 from refab_common.system.unix_users import NoUnixUser, UnixUser, acting_as, choose_user, expand_home, opener
 from refab_common.units import KIB, MIB
 from refab_worker.file_transfer import PIECE_BYTES, FileTransfer
 from refab_worker.launcher.user_files import UserFiles
-from refab_worker.threads import in_thread, in_thread_as
 
 CREDENTIAL_BYTES = 32 * KIB
 MANIFEST_BYTES = MIB

@@ -76,6 +76,26 @@ def test_only_an_unchanged_tmpdir_is_kept_for_the_next_job(tmp_path, change, is_
     assert len(kept) == is_reused
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        os.rmdir,
+        lambda folder: (folder / "file").touch(),
+        lambda folder: folder.chmod(0o777),
+        pytest.param(replace_with_that_of_another_user, marks=needs_root),
+    ],
+    ids=["removed", "filled", "opened to others", "replaced"],
+)
+def test_a_tmpdir_that_is_changed_between_two_jobs_is_not_used_again(tmp_path, change):
+    prefix = f"{tmp_path}/tmp-"
+    release_temporary_folder(make_temporary_folder(prefix, None), prefix, None)
+    change(*tmp_path.iterdir())
+    folder = make_temporary_folder(prefix, None)
+
+    assert list(map(str, tmp_path.iterdir())) == [folder]
+    assert (os.listdir(folder), os.stat(folder).st_mode & 0o777, os.stat(folder).st_uid) == ([], 0o700, os.getuid())
+
+
 def test_a_launcher_that_loses_its_worker_removes_its_spare_tmpdir(tmp_path):
     with closing(LauncherHarness(tmp_path)) as launcher:
         launcher.serve()

@@ -20,6 +20,9 @@ OWN_VARIABLES = [
 ]
 """The variables that can differ between two calls in one interpreter."""
 
+STATUS_BITS = 0xFF7F
+"""The bits of a wait status that hold the exit code and the signal."""
+
 
 class CallAttempt(Attempt):
     """An attempt whose main process is a fork of the warm interpreter.
@@ -33,7 +36,7 @@ class CallAttempt(Attempt):
         """Gives it an interpreter, which may not have started yet, and the poll object of the launcher's loop."""
         self._interpreter = interpreter
         self._poll = poll
-        self.answers_descriptor: int | None = None
+        self._answers_descriptor: int | None = None
         """The descriptor on which the interpreter answers, while an answer is due."""
         self._is_interpreter_warm = bool(interpreter.pid)
         self._earlier_seconds = self._reported_seconds = 0.0
@@ -60,6 +63,8 @@ class CallAttempt(Attempt):
             except OSError as error:
                 name = error.filename or self._result_path
                 raise CannotStart("cannot-start", 126, f"cannot open {name:.300} ({error.strerror})") from error
+            if not interpreter.pid and self._temporary_folder and self._program.temporary_prefix:
+                interpreter.make_temporary_folder(self._program.temporary_prefix, user)
             with acting_as(user, to_spawn=not interpreter.pid):
                 folder = self._choose_folder(variables)
                 if not interpreter.pid:
@@ -69,8 +74,8 @@ class CallAttempt(Attempt):
         if folder != self._program.folder:  # `refab exec` starts its commands there too.
             self._program = Program(**vars(self._program) | {"folder": folder})
         assert interpreter.socket
-        self.answers_descriptor = interpreter.socket.fileno()
-        self._poll.register(self.answers_descriptor, select.POLLIN)
+        self._answers_descriptor = interpreter.socket.fileno()
+        self._poll.register(self._answers_descriptor, select.POLLIN)
         return interpreter.pid
 
     def _choose_folder(self, variables: dict[bytes, bytes]) -> str:
@@ -92,7 +97,7 @@ class CallAttempt(Attempt):
         return Program(**vars(self._program) | {"command": [python, *rest], "folder": folder})
 
     def _read_answers(self) -> None:
-        while self.answers_descriptor is not None and (answer := self._interpreter.next_answer()) is not None:
+        while self._answers_descriptor is not None and (answer := self._interpreter.next_answer()) is not None:
             if answer and answer[0] == "forked":
                 self.pid = int(answer[1])
                 self._spared = [self._interpreter.pid]
@@ -102,12 +107,12 @@ class CallAttempt(Attempt):
                 _, status, seconds, peak, faults = answer
                 self._reported_seconds = seconds
                 self._interpreter.add_cpu_seconds(seconds)
-                super()._note_reaped(self.pid, int(status) & 0xFF7F, _usage(0, int(peak), int(faults)))
+                super()._note_reaped(self.pid, int(status) & STATUS_BITS, _usage(0, int(peak), int(faults)))
 
     def _stop_listening(self) -> None:
-        if self.answers_descriptor is not None:
-            self._poll.unregister(self.answers_descriptor)
-            self.answers_descriptor = None
+        if self._answers_descriptor is not None:
+            self._poll.unregister(self._answers_descriptor)
+            self._answers_descriptor = None
 
     def _note_reaped(self, pid: int, status: int, usage: resource.struct_rusage) -> None:
         self._read_answers()  # They say whether this child is the call's main process.
@@ -128,6 +133,8 @@ class CallAttempt(Attempt):
         # Whatever the fork has left behind is the launcher's child by now, since the launcher is a subreaper.
         if self._status is None or not self._spared or children_of_this_thread() != self._spared:
             return False
+        if self.limits.has_paused:  # The interpreter may have been stopped just after it had reported the fork's exit.
+            self.limits.wake()
         self.meter.reaped(_usage(self._earlier_seconds + self._reported_seconds, 0, 0))
         self.remove_folders()
         return True

@@ -11,10 +11,12 @@ from typing import Any
 
 from refab_common.system.process_tree import read_proc_file
 from refab_common.system.processes import read_process_stat
+from refab_common.system.unix_users import UnixUser
 from refab_worker.launcher import processes
 from refab_worker.launcher.gauges import PAGE
 from refab_worker.launcher.program import FileActions, Program
 from refab_worker.launcher.python_calls.result_file import ResultFile
+from refab_worker.launcher.temporary_folder import make_new_folder, remove_temporary_folder
 
 ARGUMENTS = ["-u", "-c", "import os; exec(compile(os.read(3, 1 << 16), '<refab interpreter>', 'exec'))"]
 """The program is sent over the socket, because the job's user or container may be unable to read its file.
@@ -27,6 +29,9 @@ with open(os.path.join(os.path.dirname(__file__), "interpreter_program.py"), "rb
 
 MARSHAL_VERSION = 2
 """Requests use `marshal`, which a fork reads faster than JSON. Every Python 3 reads this version of its format."""
+
+LARGEST_ANSWERED_NUMBER = 2**40
+"""A long call can have billions of page faults. A peak of this many KiB still fits in a database's integer."""
 
 _how_it_starts = attrgetter("command", "environment", "variables", "folder", "unix_user", "allow_root")
 
@@ -55,13 +60,21 @@ class Interpreter:
         """The variables of the call that has brought those files, which each fork inherits."""
         self._usage: tuple[int, float] | None = None
         """It is read from /proc only after a call that has brought files, since only such a call imports modules."""
+        self._temporary_folder: tuple[str, UnixUser | None] | None = None
 
     def can_run(self, program: Program) -> bool:
         if self.pid and os.waitpid(self.pid, os.WNOHANG)[0]:  # It was killed between two calls.
             self.pid = 0
         return bool(self.pid) and self._identity == _identity(program)
 
+    def make_temporary_folder(self, prefix: str, user: UnixUser | None) -> None:
+        """Gives the imports a TMPDIR of their own, because later calls need the files that a module makes there."""
+        if folder := make_new_folder(prefix, user):
+            self._temporary_folder = (folder, user)
+
     def start(self, program: Program, variables: dict[bytes, bytes], streams: FileActions) -> None:
+        if self._temporary_folder:
+            variables = variables | {b"TMPDIR": os.fsencode(self._temporary_folder[0])}
         self.socket, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             self.socket.send(PROGRAM)
@@ -106,7 +119,7 @@ class Interpreter:
             return None
         except (OSError, ValueError, TypeError):
             return []
-        has_only_numbers = all(isinstance(one, int | float) and 0 <= one < 2**31 for one in numbers)
+        has_only_numbers = all(isinstance(one, int | float) and 0 <= one < LARGEST_ANSWERED_NUMBER for one in numbers)
         return [kind, *numbers] if has_only_numbers and (kind, len(numbers)) in (("forked", 1), ("ended", 4)) else []
 
     def usage(self) -> tuple[int, float]:
@@ -130,3 +143,5 @@ class Interpreter:
             while True:
                 processes.signal_all(signal.SIGKILL)
                 os.wait()
+        if self._temporary_folder:
+            remove_temporary_folder(*self._temporary_folder)

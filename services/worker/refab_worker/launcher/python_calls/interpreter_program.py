@@ -85,6 +85,24 @@ def load_runner(setup_file: int, result: int) -> ModuleType:
     return import_module(setup["runner"])
 
 
+def import_for_call(runner: Any, files: dict[str, int], own_tmpdir: str | None) -> bool:
+    """Imports what a call needs, with the TMPDIR that lasts as long as the interpreter.
+
+    Returns False if a module has changed the working folder or TMPDIR. The next call would undo that change.
+    """
+    folder = os.stat(".")
+    calls_tmpdir = os.environ.get("TMPDIR")
+    if own_tmpdir:
+        os.environ["TMPDIR"] = own_tmpdir
+    runner.prepare(files)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    has_kept_tmpdir = os.environ.get("TMPDIR") == own_tmpdir
+    if has_kept_tmpdir and calls_tmpdir:
+        os.environ["TMPDIR"] = calls_tmpdir
+    return has_kept_tmpdir and os.path.samestat(folder, os.stat("."))
+
+
 def can_fork() -> bool:
     """Says whether a fork would work after the imports so far. It would lack their threads, processes and GPU."""
     # Some libraries, such as OpenBLAS, stop their threads when the process forks, and start them again on demand.
@@ -172,6 +190,7 @@ def serve() -> None:
     message = bytearray(LARGEST_REQUEST)  # `marshal` ignores what follows a request in it.
     runner: Any = None
     files: dict[str, int] = {}
+    own_tmpdir = os.environ.get("TMPDIR")
     checked_modules = 0
     reported_seconds = time.process_time()
     while True:
@@ -189,11 +208,9 @@ def serve() -> None:
             del descriptors[OWN_DESCRIPTORS:]
             index = enter_call(message, descriptors)  # The imports belong to this call.
             runner = runner or load_runner(files["setup"], result)
-            runner.prepare(files)
-            sys.stdout.flush()
-            sys.stderr.flush()
             # If another program has started this one, as a container runtime does, the launcher cannot keep it warm.
-            if len(sys.modules) != checked_modules and (started_pid != os.getpid() or not can_fork()):
+            can_stay = import_for_call(runner, files, own_tmpdir) and started_pid == os.getpid()
+            if not can_stay or (len(sys.modules) != checked_modules and not can_fork()):
                 launcher.close()
                 os._exit(runner.run(files, index, result))
             checked_modules = len(sys.modules)
