@@ -6,13 +6,9 @@ from contextlib import ExitStack, closing
 import pytest
 from playwright.sync_api import expect
 
-from support.browsers.dashboard import section, sign_in, until_exists, visit
+from support.browsers.dashboard import button, offline, section, sign_in, until_exists, visit
 
 OUT_OF_DATE = re.compile(r"This page may be out of date: it was last complete at \d\d:\d\d:\d\d")
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def test_many_visible_pages_stay_live_and_leave_a_connection_for_a_click(browser, local, tmp_path):
@@ -79,17 +75,42 @@ def test_a_click_that_cannot_be_sent_is_reported_until_the_page_has_recovered(pa
     visit(page, f"jobs/{job}")
     expect(section(page, "Story")).to_contain_text("job-submitted")
 
-    page.context.set_offline(True)
-    try:
-        expect(page.locator("#trouble")).to_contain_text("does not answer")
+    with offline(page):
         button(page, "Hold").click()
         expect(page.locator("#feedback")).to_have_text(re.compile("may have failed: the gateway does not answer"))
-    finally:
-        page.context.set_offline(False)
 
     expect(page.locator("#trouble")).to_be_hidden()
     expect(page.locator("#feedback")).to_be_empty()
     assert "fetch" not in page.inner_text("body")
+
+
+def test_a_change_whose_reply_timed_out_behind_the_gateway_is_not_said_to_have_failed(page, local):
+    job = local.client.submit(["true"], cpus=99).id
+    visit(page, f"jobs/{job}")
+
+    def lose_the_reply(request):
+        request.fetch()
+        request.fulfill(status=503, json={"error": {"message": "the scheduler does not answer"}})
+
+    page.route("**/hold", lose_the_reply, times=1)
+    button(page, "Hold").click()
+    expect(page.locator("#feedback")).to_contain_text(f"Holding job {job} may have failed")
+    expect(page.locator(".title .badge")).to_have_text("held")
+
+
+def test_a_page_that_updates_rarely_tries_again_soon_after_a_failure(page):
+    """The page asks who is signed in ten times between two ordinary updates of the accounts."""
+    routes = []
+    page.route("**/accounting?*", lambda request: request.abort(), times=1)
+    with page.expect_event("requestfailed", lambda request: "/accounting" in request.url):
+        visit(page, "accounting")
+
+    def is_the_retry(request):
+        routes.append(request.url.rpartition("/")[2])
+        return "/accounting" in request.url and "every" not in request.url
+
+    page.wait_for_event("request", is_the_retry)
+    assert routes.count("whoami") < 5
 
 
 def test_hold_is_offered_only_where_something_waits(page, local):

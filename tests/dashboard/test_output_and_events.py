@@ -1,21 +1,33 @@
 """That a job's output and the list of events are whole, or say what they leave out."""
 
 import re
+import time
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
 from refab import Workflow
-from support.browsers.dashboard import section, until_exists, visit
+from support.browsers.dashboard import offline, section, until_exists, visit
 from support.waiting import wait_until
+
+COUNT_BYTES_READ = """() => {
+  const real = ReadableStreamDefaultReader.prototype.read;
+  window.bytesRead = 0;
+  ReadableStreamDefaultReader.prototype.read = async function () {
+    const result = await real.call(this);
+    window.bytesRead += result.value?.length ?? 0;
+    return result;
+  };
+}"""
 
 
 @contextmanager
-def an_hour_later(page):
+def hours_later(page, hours):
     """Sets the page's clock ahead, so that all the cluster's events look old to it."""
-    page.evaluate("() => { const real = Date.now; Date.now = () => real() + 3600_000; }")
+    page.evaluate("(ms) => { const real = Date.now; Date.now = () => real() + ms; }", hours * 3600_000)
     try:
         yield
     finally:
@@ -77,6 +89,59 @@ def test_live_output_that_outgrows_the_page_says_that_it_is_cut(page, local, tmp
     expect(page.get_by_text("only the end")).to_be_visible()
 
 
+def test_the_page_skips_output_that_it_would_not_keep(page, local, tmp_path):
+    """The page meets the long line twice: when it catches up, and among the last lines when it is opened again."""
+    size = 12_000_000
+    job = local.client.submit(f"echo first; {until_exists(tmp_path / 'gate')}; printf %{size}s last").id
+    visit(page, f"jobs/{job}")
+    output = page.locator(".output")
+    expect(output).to_have_text("first")
+    page.evaluate(COUNT_BYTES_READ)
+    with offline(page):
+        (tmp_path / "gate").touch()
+        local.client.wait(job)
+    expect(output).to_have_text("last")
+    visit(page, "api")
+    visit(page, f"jobs/{job}")
+    expect(output).to_have_text("last")
+
+    expect(page.get_by_text("only the end")).to_be_visible()
+    assert 0 < page.evaluate("bytesRead") < size
+    page.reload()
+
+
+def test_a_story_has_the_date_of_an_old_event_and_follows_a_job_that_failed_again_unseen(page, local):
+    job = finished(local, ["false"])
+    with hours_later(page, 48):
+        visit(page, f"jobs/{job}")
+        endings = section(page, "Story").get_by_role("row").filter(has_text="job-finished")
+        expect(endings).to_have_count(1)
+        with offline(page):
+            local.client.rescue(job)
+            local.client.wait(job)
+        expect(endings).to_have_count(2)
+        expect(endings.first).to_have_text(re.compile(r"^\d{4}-\d\d-\d\d "))
+
+
+def test_a_nodes_page_goes_on_when_its_next_job_begins_between_two_requests(page, local, tmp_path):
+    flow = Workflow("two jobs")
+    flow.add("only", ["true"], pre=until_exists(tmp_path / "gate"), gpus=1)  # No node can run the second job.
+    node = f"{local.client.submit_workflow(flow).id}.0"
+    visit(page, f"jobs/{node}")
+    expect(section(page, "Status")).to_contain_text("Waited")
+    first_job = local.client.job(node).current_job
+
+    def start_next_job_first(request):
+        (tmp_path / "gate").touch()
+        wait_until(lambda: local.client.job(node).current_job not in (first_job, None), "the node's next job")
+        request.continue_()
+
+    page.route("**/usage?*", start_next_job_first, times=1)
+    expect(section(page, "Memory")).to_contain_text("It has not run yet.")
+    expect(section(page, "Status")).not_to_contain_text("Waited")
+    expect(page.locator("#trouble")).to_be_hidden()
+
+
 def test_each_attempt_has_a_heading_also_among_earlier_lines(page, local):
     visit(page, f"jobs/{finished(local, 'seq 700; false', retries=2)}")
     headings = page.locator(".output .attempt")
@@ -134,7 +199,7 @@ def test_a_filter_that_the_gateway_refuses_leaves_no_old_rows(page, local):
 def test_a_running_job_that_is_older_than_the_timeline_is_mentioned(page, local):
     job = local.await_state(local.client.submit(["sleep", "100"], function="gzip").id, "running").id
     visit(page, "jobs")
-    with an_hour_later(page):
+    with hours_later(page, 1):
         visit(page, "devices")
         expect(section(page, "Timeline")).to_contain_text("are not drawn. A longer period shows them.")
         page.get_by_label("Last").select_option("day")
@@ -146,7 +211,7 @@ def test_a_running_job_that_is_older_than_the_timeline_is_mentioned(page, local)
 def test_a_jobs_events_are_shown_however_old_they_are(page, local):
     job = finished(local, ["true"])
     visit(page, "jobs")
-    with an_hour_later(page):
+    with hours_later(page, 1):
         visit(page, "events")
         expect(page.get_by_text("No events match.")).to_be_visible()
         visit(page, f"events?job={job}&last=300")
@@ -187,3 +252,13 @@ def test_every_row_says_in_words_what_has_happened(page, local):
     texts = page.locator("summary").all_inner_texts()
     assert "mixed is added" in texts
     assert not [text for text in texts if len(text.split()) < 3]
+
+
+def test_the_events_of_a_long_period_are_read_only_as_far_back_as_fills_the_page(page, local):
+    finished(local, ["true"], array="1-160")
+    with page.expect_request(lambda request: "mark_live" in request.url) as reading:
+        visit(page, f"events?type=job-started,job-exited&last={30 * 86400}")
+
+    expect(page.get_by_text("These are the latest 300.")).to_be_visible()
+    [since] = parse_qs(urlsplit(reading.value.url).query)["since"]
+    assert time.time() - int(since) < 86400

@@ -228,6 +228,10 @@ def test_names_commands_and_output_are_text_in_the_page(page, local, blocked):
         visit(page, path)
         expect(page.locator(where).filter(has_text=text).first).to_be_attached()
         expect(page.locator("main img")).to_have_count(0)
+    visit(page, f"jobs/{blocked}")
+    page.get_by_role("button", name="Change…").click()
+    expect(page.get_by_label("Name", exact=True)).to_have_attribute("placeholder", f"{SHOWN_CONTROLS}{MARKUP}")
+    page.keyboard.press("Escape")
 
 
 @pytest.mark.parametrize("command", ["jobs", "top", "show"])
@@ -277,6 +281,19 @@ def test_mistakes_are_explained(page, local):
     for mistake in ({"state": "done"}, {"before": "9" * 30}, {"limit": 0}, {"user": "\0"}):
         with pytest.raises(BadInput, match=next(iter(mistake))):
             local.client.search(**mistake)
+
+
+def test_an_id_in_the_address_cannot_lead_to_another_route(page):
+    visit(page, "jobs/1%2Flogs")
+    expect(page.locator("h1")).to_have_text("No such page")
+
+
+@pytest.mark.parametrize(("path", "default"), [("devices", "300"), ("events", "300"), ("accounting", "30d")])
+def test_a_period_that_is_not_offered_gives_way_to_the_default(page, path, default):
+    visit(page, f"{path}?last=99999999999")
+    expect(page.get_by_label("Last")).to_have_value(default)
+    expect(page.locator("main")).not_to_contain_text("Reading the")
+    expect(page.locator("#trouble")).to_be_hidden()
 
 
 def test_the_openapi_document_describes_every_route_and_has_a_page(page, local):

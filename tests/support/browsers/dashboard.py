@@ -46,6 +46,17 @@ def send_dialog(page, label, values):
 
 
 @contextmanager
+def offline(page):
+    """Cuts the page off from the gateway, and waits until it has noticed."""
+    page.context.set_offline(True)
+    try:
+        page.locator("#trouble").filter(has_text="does not answer").wait_for()
+        yield
+    finally:
+        page.context.set_offline(False)
+
+
+@contextmanager
 def signed_in_as(page, local, user):
     """The tab is the operator's again afterwards."""
 

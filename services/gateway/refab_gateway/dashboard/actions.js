@@ -1,9 +1,9 @@
 // Carries out what the user asks for with a click, and says that it has begun and how it has ended.
 
-import { NoAnswer } from "./api.js";
+import { isOutcomeUnknown } from "./api.js";
 import { h, update } from "./dom.js";
 import { refresh } from "./scope.js";
-import { isCutOff } from "./status.js";
+import { isGatewayUnreachable } from "./status.js";
 
 const RESULT_MS = 10_000;
 
@@ -20,9 +20,9 @@ function say(text, kind = "") {
 
 export const clearFeedback = () => say(null);
 
-/** A result stays for as long as the page is cut off, because the page cannot show the outcome until then. */
+/** A result stays while the gateway is unreachable, because the page cannot show the outcome until then. */
 function clearLater() {
-  clearTimer = setTimeout(() => (isCutOff() ? clearLater() : clearFeedback()), RESULT_MS);
+  clearTimer = setTimeout(() => (isGatewayUnreachable() ? clearLater() : clearFeedback()), RESULT_MS);
 }
 
 /**
@@ -39,7 +39,7 @@ export async function perform({ doing, done, work }) {
     return true;
   } catch (error) {
     if (error.name === "AbortError" || error.status === 401) clearFeedback();
-    else say(`${doing} ${error instanceof NoAnswer ? "may have" : "has"} failed: ${error.message}.`, "failed");
+    else say(`${doing} ${isOutcomeUnknown(error) ? "may have" : "has"} failed: ${error.message}.`, "failed");
     return false;
   } finally {
     underWay.delete(doing);

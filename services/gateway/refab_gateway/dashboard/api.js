@@ -37,6 +37,10 @@ export class NoAnswer extends Error {
   }
 }
 
+/** After a timeout or a fault in the cluster, a change that was sent may have been made all the same. */
+export const isOutcomeUnknown = (error) => error instanceof NoAnswer || error.status >= 500;
+
+/** Adds the values to the path as a query. Empty ones are left out, and a list repeats its parameter. */
 export function withQuery(path, values = {}) {
   const pairs = Object.entries(values).flatMap(([name, given]) => [given].flat().map((value) => [name, value]));
   const query = String(new URLSearchParams(pairs.filter(([, value]) => (value ?? "") !== "")));
@@ -77,10 +81,13 @@ export async function* requestLines(path, signal) {
   try {
     const reply = await send(path, { signal: AbortSignal.any([connection.signal, signal].filter(Boolean)) });
     const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-    for (let rest = "", read; !(read = await reader.read().catch(asNoAnswer)).done; ) {
+    let unfinishedLine = "";
+    while (true) {
+      const { done, value: text } = await reader.read().catch(asNoAnswer);
+      if (done) return;
       heardAt = performance.now();
-      const lines = (rest + read.value).split("\n");
-      rest = lines.pop();
+      const lines = (unfinishedLine + text).split("\n");
+      unfinishedLine = lines.pop();
       const values = lines.filter(Boolean).map((line) => JSON.parse(line));
       yield values.filter((value) => !value.error);
       const failure = values.find((value) => value.error);

@@ -5,26 +5,29 @@ import { visible } from "./format.js";
 const SVG = "http://www.w3.org/2000/svg";
 const HANDLERS = ["onclick", "onsubmit", "oninput"];
 
+const isPresent = (value) => value !== null && value !== undefined && value !== false;
+
 const nodesOf = (children) =>
   children
     .flat(Infinity)
-    .filter((child) => child !== null && child !== undefined && child !== false)
+    .filter(isPresent)
     .map((child) => (child instanceof Node ? child : new Text(visible(String(child)))));
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
     if (HANDLERS.includes(name)) element[name] = value;
-    else if (value !== false && value !== null && value !== undefined)
-      element.setAttribute(name, value === true ? "" : value);
+    else if (isPresent(value)) element.setAttribute(name, value === true ? "" : visible(String(value)));
   }
   for (const node of nodesOf(children)) element.append(node);
   return element;
 }
 
+/** Makes an HTML element. Children may be nested in arrays. Any null or false child or attribute is left out. */
 export const h = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
 export const svg = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS(SVG, tag), attributes, children);
 
+/** `update` reuses a node for one of the same kind. Give an element a `data-key` to tell it from its siblings. */
 const kindOf = (node) => `${node.nodeName} ${node.getAttribute?.("data-key") ?? ""}`;
 
 /** Gives the parent these children. Existing nodes are reused, which preserves the focus and the selection. */

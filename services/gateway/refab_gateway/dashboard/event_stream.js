@@ -41,7 +41,7 @@ class Slot {
 }
 
 /**
- * Reads the events that `query()` describes, for as long as the scope lasts.
+ * Reads the events that `query()` describes, for as long as the scope lasts. `query` may be asynchronous.
  *
  * Each reading starts from the beginning, with a new object from `collector()`, whose `add` is given every event.
  * `onChange(collector, knownUntil)` is called only once all stored events are in, so a view never shows a part as the
@@ -49,6 +49,8 @@ class Slot {
  */
 export function watchEvents(scope, { query, collector, onChange }) {
   scope.repeat(async (upToDate) => {
+    const wanted = await query();
+    if (scope.signal.aborted || document.hidden) return; // Nothing would release a slot that was taken now.
     const slot = Slot.takeFree();
     const reading = new AbortController();
     const signal = AbortSignal.any([scope.signal, reading.signal]);
@@ -59,7 +61,7 @@ export function watchEvents(scope, { query, collector, onChange }) {
     signal.addEventListener("abort", () => slot?.release());
     document.addEventListener("visibilitychange", () => reading.abort(), { signal });
     try {
-      const path = withQuery("events", { ...query(), follow: Boolean(slot), mark_live: true });
+      const path = withQuery("events", { ...wanted, follow: Boolean(slot), mark_live: true });
       for await (const values of requestLines(path, signal)) {
         for (const value of values) {
           if (value.live) isLive = true;

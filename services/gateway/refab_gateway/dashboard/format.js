@@ -2,6 +2,7 @@
 
 export const STATES = ["pending", "running", "held", "succeeded", "failed", "cancelled"];
 
+/** Times are in seconds since 1970, unless they are the API's texts in RFC 3339. `seconds` converts those. */
 export const now = () => Date.now() / 1000;
 export const seconds = (time) => Date.parse(time) / 1000;
 export const number = (value) => value.toLocaleString("en");
@@ -12,7 +13,14 @@ export const hours = (value) =>
     ? "<0.01"
     : value.toLocaleString("en", { minimumFractionDigits: 2, maximumFractionDigits: 2 });
 export const clock = (at) => new Date(at * 1000).toLocaleTimeString("en-GB");
-export const moment = (time) => new Date(time).toLocaleString("sv");
+/** The Swedish locale writes dates as ISO 8601 does: `2027-01-05 14:00:00`. */
+export const dateAndTime = (time) => new Date(time).toLocaleString("sv");
+
+/** The time of day, with the date unless that is today. */
+export function eventTime({ time }) {
+  const isToday = new Date(time).toDateString() === new Date(now() * 1000).toDateString();
+  return isToday ? clock(seconds(time)) : dateAndTime(time);
+}
 
 export function size(bytes) {
   if (bytes === null) return "";
@@ -20,6 +28,7 @@ export function size(bytes) {
   return `${Number((bytes / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
 }
 
+/** An attempt's peak of memory, and that of GPU memory if it was measured. */
 export function peakAndGpuPeakOf(attempt) {
   const usage = attempt?.usage;
   if (!usage?.gpu_peak_is_lower_bound) return peakOf(attempt);
@@ -53,16 +62,24 @@ export const elapsed = (attempt) =>
     ? duration((attempt.ended_at ? seconds(attempt.ended_at) : now()) - seconds(attempt.started_at))
     : "";
 
-export const counted = (counts) =>
+/** As in `3 running, 1 failed`. */
+export const countsText = (counts) =>
   Object.entries(counts)
     .filter(([, count]) => count)
     .map(([state, count]) => `${number(count)} ${state}`)
     .join(", ");
 
+/** As in `2 × gzip, 4 × sha256`. */
+export const functionsText = (functions) =>
+  Object.entries(functions)
+    .map(([name, count]) => `${count} × ${name}`)
+    .join(", ");
+
+/** Joins the words as a shell would need them. */
 export const quoted = (words) =>
   words.map((word) => (/^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`)).join(" ");
 
-/** Shows the characters that are invisible, or that reorder the text around them. */
+/** Shows control characters, and those that reorder the text around them, as escapes. */
 export const visible = (text) =>
   text.replace(/[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, (letter) => {
     const code = letter.charCodeAt(0);

@@ -5,10 +5,10 @@ import { me, token } from "./api.js";
 import { h } from "./dom.js";
 import { Scope } from "./scope.js";
 import { accounting } from "./views/accounting/page.js";
-import { devices } from "./views/devices.js";
+import { devices } from "./views/devices/page.js";
 import { events } from "./views/events.js";
 import { image, images } from "./views/images.js";
-import { job } from "./views/job.js";
+import { job } from "./views/job/page.js";
 import { jobs } from "./views/jobs.js";
 import { nodes } from "./views/nodes.js";
 import { overview } from "./views/overview.js";
@@ -36,10 +36,15 @@ const VIEWS = {
 
 /** Every page asks this often who is signed in, and so notices a revoked token or a gateway that hangs. */
 const IDENTIFY_MS = 3000;
+/** Views put the id into the paths of their requests, so it must not hold anything that leads to another route. */
+const ID = /^\w[\w.+-]*$/;
 
-const [main, signOut, theme, who] = ["main", "#sign-out", "#theme", "#user"].map((one) => document.querySelector(one));
+const main = document.querySelector("main");
+const signOut = document.querySelector("#sign-out");
+const theme = document.querySelector("#theme");
+const userLabel = document.querySelector("#user");
 const links = [...document.querySelectorAll("nav a")];
-const nextScope = new Scope().parts();
+const nextScope = new Scope().childScopes();
 
 /** `refusal` is the gateway's reason for ending the session, which the sign-in form then shows. */
 function show(refusal) {
@@ -47,7 +52,8 @@ function show(refusal) {
   const { pathname, searchParams } = new URL(`refab:/${location.hash.replace(/^#\/*/, "")}`);
   const [, page, id] = pathname.split("/");
   const name = id ? `${page}/` : page;
-  const view = Object.hasOwn(VIEWS, name) ? VIEWS[name] : () => [h("h1", {}, "No such page")];
+  const exists = Object.hasOwn(VIEWS, name) && (!id || ID.test(id));
+  const view = exists ? VIEWS[name] : () => [h("h1", {}, "No such page")];
   // A parameter that is repeated, as in `type=a&type=b`, reads as `a,b`.
   const query = Object.fromEntries([...searchParams.keys()].map((key) => [key, searchParams.getAll(key).join(",")]));
   const isSignedIn = Boolean(token.get());
@@ -61,20 +67,21 @@ function show(refusal) {
 
 async function identify(scope) {
   me.user = (await scope.get("whoami")).user;
-  who.textContent = `${me.user.name} (${me.user.role})`;
+  userLabel.textContent = `${me.user.name} (${me.user.role})`;
 }
 
 function endSession(refusal) {
   token.forget();
   me.user = null;
-  who.textContent = "";
+  userLabel.textContent = "";
   clearFeedback();
   show(refusal);
 }
 
 function applyTheme() {
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
-  const chosen = (document.documentElement.dataset.theme = localStorage.getItem("refab-theme") ?? system);
+  const chosen = localStorage.getItem("refab-theme") ?? system;
+  document.documentElement.dataset.theme = chosen;
   theme.value = chosen === "dark" ? "light" : "dark";
   theme.textContent = chosen === "dark" ? "Light theme" : "Dark theme";
 }

@@ -1,10 +1,12 @@
 // How a view loads its data. `scope.repeat` also retries after a failure, and warns about old data.
 
 import { me, request, requestLines, withQuery } from "./api.js";
-import { Source } from "./status.js";
+import { LoadStatus } from "./status.js";
 
 /** Work that has no result after this long is reported as slow. */
 const SLOW_MS = 4000;
+/** Work that has failed is tried again after this long at most, however rarely it is otherwise repeated. */
+const RETRY_MS = 2000;
 
 const refreshes = new EventTarget();
 
@@ -37,11 +39,12 @@ export class Scope {
   }
 
   /** Gives a function that starts a child scope, and ends the child that it started before. */
-  parts() {
-    let part;
+  childScopes() {
+    let child;
     return () => {
-      part?.end();
-      return (part = new Scope(this.signal));
+      child?.end();
+      child = new Scope(this.signal);
+      return child;
     };
   }
 
@@ -69,28 +72,29 @@ export class Scope {
    * Work that lasts, such as reading a stream, calls its argument whenever what it shows is up to date.
    */
   async repeat(work, ms = 1000) {
-    const source = new Source(this.signal);
+    const status = new LoadStatus(this.signal);
     while (!this.signal.aborted) {
       const start = performance.now();
-      if (!document.hidden && !(await this.#runOnce(work, source))) return;
+      if (!document.hidden && !(await this.#runOnce(work, status))) return;
       const took = Math.min(performance.now() - start, 2000);
-      await pause(source.error ? ms : Math.max(ms, 4 * took)); // A cluster that is slow to answer is asked less often.
+      // A cluster that is slow to answer is asked less often.
+      await pause(status.error ? Math.min(ms, RETRY_MS) : Math.max(ms, 4 * took));
     }
   }
 
   /** Gives whether the work should run again. */
-  async #runOnce(work, source) {
-    const slowTimer = setTimeout(() => source.slow(), SLOW_MS);
+  async #runOnce(work, status) {
+    const slowTimer = setTimeout(() => status.slow(), SLOW_MS);
     const upToDate = () => {
       clearTimeout(slowTimer);
-      source.loaded();
+      status.loaded();
     };
     try {
       const more = await work(upToDate);
       upToDate();
       return more !== false;
     } catch (error) {
-      if (error.name !== "AbortError") source.failed(error);
+      if (error.name !== "AbortError") status.failed(error);
       const isRefusedForGood = error.status < 500 && error.status !== 429;
       return !isRefusedForGood;
     } finally {

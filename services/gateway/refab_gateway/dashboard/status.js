@@ -5,10 +5,10 @@ import { clock, now, visible } from "./format.js";
 
 const main = document.querySelector("main");
 const banner = document.querySelector("#trouble");
-const sources = new Set();
+const statuses = new Set();
 
 /** The state of one repeated request of the page. It counts for the banner until its signal is aborted. */
-export class Source {
+export class LoadStatus {
   /** When its data was last up to date, or null if none has come yet. */
   loadedAt = null;
   error = null;
@@ -16,9 +16,9 @@ export class Source {
 
   constructor(signal) {
     if (signal.aborted) return;
-    sources.add(this);
+    statuses.add(this);
     signal.addEventListener("abort", () => {
-      sources.delete(this);
+      statuses.delete(this);
       draw();
     });
     draw();
@@ -43,13 +43,13 @@ export class Source {
   }
 }
 
-export const isCutOff = () => [...sources].some((source) => source.error instanceof NoAnswer);
+export const isGatewayUnreachable = () => [...statuses].some((status) => status.error instanceof NoAnswer);
 
 function draw() {
-  const troubled = [...sources].filter((source) => source.error || source.isSlow);
-  const oldest = Math.min(...troubled.map((source) => source.loadedAt ?? Infinity));
+  const troubled = [...statuses].filter((status) => status.error || status.isSlow);
+  const oldest = Math.min(...troubled.map((status) => status.loadedAt ?? Infinity));
   const isStale = oldest < Infinity;
-  const cause = troubled.find((source) => source.error)?.error.message ?? "the gateway is slow to answer";
+  const cause = troubled.find((status) => status.error)?.error.message ?? "the gateway is slow to answer";
   const age = isStale ? `. This page may be out of date: it was last complete at ${clock(oldest)}.` : "";
   const text = troubled.length ? visible(cause) + age : "";
   if (banner.textContent !== text) banner.textContent = text;
@@ -57,6 +57,6 @@ function draw() {
   main.classList.toggle("is-stale", isStale);
   main.classList.toggle(
     "is-loading",
-    [...sources].some((source) => !source.loadedAt && !source.error),
+    [...statuses].some((status) => !status.loadedAt && !status.error),
   );
 }

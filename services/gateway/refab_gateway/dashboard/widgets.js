@@ -11,6 +11,19 @@ export const note = (...text) => h("p", { class: "note" }, text);
 export const link = (path, query, ...text) => h("a", { href: withQuery(`#/${path}`, query) }, text);
 export const jobLink = (id) => link(`jobs/${encodeURIComponent(id)}`, {}, id);
 
+export const button = (text, onclick, label) => h("button", { type: "button", "aria-label": label, onclick }, text);
+
+/** The top of a page. The view fills the element `details`, usually with `subject`, once its data has come. */
+export const pageTitle = (heading, details) => h("div", { class: "row title" }, h("h1", {}, heading), details);
+
+/** The name and the state of what a page is about, and the buttons that change it. */
+export const subject = (name, state, buttons) => [
+  h("span", { class: "subject" }, name),
+  state && badge(state),
+  h("span", { class: "gap" }),
+  buttons,
+];
+
 export const card = (title, content, aside = null) =>
   h(
     "section",
@@ -42,20 +55,23 @@ export const fields = (values) =>
     Object.entries(values).map(([name, value]) => (value ?? "") !== "" && [h("dt", {}, name), h("dd", {}, value)]),
   );
 
-/** `columns` maps each heading to a function of a row. A heading may end in `|class`. */
+/** `columns` maps each heading to a function of a row. A heading such as `Jobs|number` gives its cells a CSS class. */
 export function table(rows, keyOf, columns, ifEmpty) {
   if (!rows.length) return note(ifEmpty);
-  const cells = Object.entries(columns).map(([heading, cell]) => [...`${heading}|`.split("|", 2), cell]);
+  const cells = Object.entries(columns).map(([heading, cell]) => {
+    const [name, kind] = heading.split("|");
+    return { name, kind, cell };
+  });
   const head = h(
     "tr",
     {},
-    cells.map(([name, kind]) => h("th", { class: kind, scope: "col" }, name)),
+    cells.map(({ name, kind }) => h("th", { class: kind, scope: "col" }, name)),
   );
   const line = (row) =>
     h(
       "tr",
       { "data-key": keyOf(row) },
-      cells.map(([, kind, cell]) => h("td", { class: kind }, cell(row))),
+      cells.map(({ kind, cell }) => h("td", { class: kind }, cell(row))),
     );
   const whole = h("table", {}, h("thead", {}, head), h("tbody", {}, rows.map(line)));
   // The keyboard can scroll a table only while the focus is on it or in it.
@@ -83,6 +99,7 @@ export function pageOf(all, wantedPage, path, query) {
 export const input = (label, name, attributes = {}) =>
   h("label", {}, label, h("input", { name, type: "search", autocomplete: "off", spellcheck: "false", ...attributes }));
 
+/** Each option is `[value, text]`, or `[value]` if the two are the same. */
 export const choice = (label, name, options) =>
   h(
     "label",
@@ -95,25 +112,31 @@ export const choice = (label, name, options) =>
     ),
   );
 
+export const stateChoice = (states) => choice("State", "state", [["", "any"], ...states.map((state) => [state])]);
+
 export const period = (...options) => choice("Last", "last", options);
+
+export const formValues = (form) =>
+  Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()]));
 
 /** A form whose values are kept in the URL. `show` is called with them at once, and whenever they change. */
 export function filters(query, controls, show) {
   const form = h("form", { class: "filters", role: "search" }, controls);
-  for (const control of form.elements) control.value = query[control.name] ?? control.value;
-  const values = () => Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()]));
+  for (const control of form.elements) {
+    control.value = query[control.name] ?? control.value;
+    if (control.selectedIndex === -1) control.selectedIndex = 0; // The address names a choice that is not offered.
+  }
   let timer;
   const apply = () => {
-    clearTimeout(timer);
     if (!form.isConnected) return;
-    history.replaceState(null, "", withQuery(location.hash.split("?")[0], values()));
-    show(values());
+    history.replaceState(null, "", withQuery(location.hash.split("?")[0], formValues(form)));
+    show(formValues(form));
   };
   form.oninput = () => {
     clearTimeout(timer);
     timer = setTimeout(apply, 200);
   };
   form.onsubmit = (event) => event.preventDefault();
-  show({ ...query, ...values() });
+  show({ ...query, ...formValues(form) });
   return form;
 }

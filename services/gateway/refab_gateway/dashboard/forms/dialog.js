@@ -1,8 +1,9 @@
 // A modal form for a change that needs some values, such as a booking.
 
 import { clearFeedback, perform } from "../actions.js";
-import { NoAnswer } from "../api.js";
+import { isOutcomeUnknown } from "../api.js";
 import { h, update } from "../dom.js";
+import { button, formValues, input } from "../widgets.js";
 
 /** `crypto.randomUUID` is missing on pages that are served over plain HTTP. */
 const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
@@ -22,8 +23,7 @@ export const dialogButton = (label, { applies = true, open, ...attributes }) =>
   );
 
 /** A labelled text field of a dialog. */
-export const field = (label, name, attributes = {}) =>
-  h("label", {}, label, h("input", { name, autocomplete: "off", spellcheck: "false", ...attributes }));
+export const field = (label, name, attributes = {}) => input(label, name, { type: "text", ...attributes });
 
 /**
  * Opens the dialog, and gives its form. The dialog is removed when its scope ends.
@@ -36,7 +36,7 @@ export const field = (label, name, attributes = {}) =>
 export function openDialog(scope, { title, content, submitLabel, actionOf, reportOf = () => null }) {
   const problem = h("p", { class: "problem sentence", role: "alert" });
   const submit = h("button", { class: "primary" }, submitLabel);
-  const close = h("button", { type: "button", onclick: () => dialog.close() }, "Close");
+  const close = button("Close", () => dialog.close());
   const body = h("div", { class: "stack" }, content, problem);
   const form = h(
     "form",
@@ -51,7 +51,7 @@ export function openDialog(scope, { title, content, submitLabel, actionOf, repor
   async function onsubmit(event) {
     event.preventDefault();
     if (submit.ariaBusy === "true") return;
-    const values = Object.fromEntries([...new FormData(form)].map(([name, value]) => [name, value.trim()]));
+    const values = formValues(form);
     update(problem);
     let action;
     try {
@@ -77,7 +77,7 @@ export function openDialog(scope, { title, content, submitLabel, actionOf, repor
   }
 
   function showProblem(error) {
-    update(problem, error.message, error instanceof NoAnswer ? ", so the change may or may not have been made." : ".");
+    update(problem, error.message, isOutcomeUnknown(error) ? ", so the change may or may not have been made." : ".");
     problem.scrollIntoView({ block: "nearest" });
   }
 

@@ -1,5 +1,7 @@
 // Reads the values that users type, in the forms that the `refab` command takes. Each throws an error for other text.
 
+import { sum } from "../lists.js";
+
 const NUMBER = String.raw`(\d{1,18}(?:\.\d*)?|\.\d+)`;
 const SIZE = new RegExp(String.raw`^${NUMBER}\s*(?:([kmgt])(?:i?b|i)?|(b))?$`);
 const TIME_PART = new RegExp(String.raw`${NUMBER}\s*(ms|s|m|h|d)\s*`, "g");
@@ -7,7 +9,6 @@ const CLOCK = /^(?:(\d{1,6})-)?(\d{1,6}):([0-5]?\d):([0-5]?\d)$/;
 const SECONDS = { d: 86400, h: 3600, m: 60, s: 1, ms: 0.001 };
 
 const isNumber = (text) => new RegExp(`^${NUMBER}$`).test(text);
-const sum = (numbers) => numbers.reduce((total, one) => total + one, 0);
 
 export function parseNumber(text) {
   if (!isNumber(text)) throw new Error(`“${text}” is not a number; write it like 2 or 0.5`);

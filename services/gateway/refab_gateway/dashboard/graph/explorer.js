@@ -2,16 +2,16 @@
 
 import { h, update } from "../dom.js";
 import { number, plural, STATES } from "../format.js";
-import { badge, card, choice, filters, input, legend, link, note, table } from "../widgets.js";
+import { matchesSearch } from "../lists.js";
+import { badge, button, card, choice, filters, input, legend, link, note, stateChoice, table } from "../widgets.js";
 import { verticesOf } from "./edges.js";
 import { boxesOf, isFailure } from "./folding.js";
 import { jobPathOf } from "./shapes.js";
 import { Viewport } from "./viewport.js";
 
-const PAGE = 20;
+const NODES_PER_PAGE = 20;
 
-const button = (text, onclick, label) => h("button", { type: "button", "aria-label": label, onclick }, text);
-
+/** The cards of a workflow's graph and of its list of nodes. It owns the search, and what the user has selected. */
 export class Explorer {
   #viewport = new Viewport((box) => this.#open(box));
   #list = h("div", { class: "nodes" });
@@ -27,7 +27,7 @@ export class Explorer {
   constructor(query) {
     const controls = [
       input("Search", "text", { placeholder: "A part of a name, or an id" }),
-      choice("State", "state", [["", "any"], ...STATES.map((state) => [state])]),
+      stateChoice(STATES),
       choice("Similar nodes", "similar", [
         ["", "folded"],
         ["apart", "apart"],
@@ -75,8 +75,7 @@ export class Explorer {
 
   #matching() {
     const { text, state } = this.#search;
-    const lowerCase = text.toLowerCase();
-    const hasText = (node) => node.id === text || node.name.toLowerCase().includes(lowerCase);
+    const hasText = (node) => node.id === text || matchesSearch([node.name], text);
     return this.#vertices.map(({ node }) => node).filter((node) => (!state || node.state === state) && hasText(node));
   }
 
@@ -101,7 +100,7 @@ export class Explorer {
     const opened = this.#opened;
     const nodes = this.#matching().filter((node) => !opened || opened.ids.has(node.id));
     const first = this.#firstRow < nodes.length ? this.#firstRow : 0;
-    const end = Math.min(first + PAGE, nodes.length);
+    const end = Math.min(first + NODES_PER_PAGE, nodes.length);
     const columns = {
       "Name|node-name": (node) => link(jobPathOf(node), {}, node.name),
       State: (node) => badge(node.state),
@@ -116,12 +115,12 @@ export class Explorer {
       this.#list,
       opened && h("p", { class: "row note" }, `The nodes of ${opened.title}`, button("List all nodes", close)),
       table(nodes.slice(first, end), (node) => node.id, columns, "No nodes match."),
-      nodes.length > PAGE &&
+      nodes.length > NODES_PER_PAGE &&
         h(
           "div",
           { class: "pager row", "data-key": "pager" },
           `${number(first + 1)} to ${number(end)} of ${number(nodes.length)}`,
-          button("Previous", () => this.#turnTo(Math.max(first - PAGE, 0))),
+          button("Previous", () => this.#turnTo(Math.max(first - NODES_PER_PAGE, 0))),
           button("Next", () => this.#turnTo(end < nodes.length ? end : first)),
         ),
     );

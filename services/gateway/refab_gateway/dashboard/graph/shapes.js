@@ -2,8 +2,8 @@
 
 import { tip } from "../charts.js";
 import { svg } from "../dom.js";
-import { counted, number, STATES } from "../format.js";
-import { ACROSS, HEIGHT, WIDTH } from "./layout.js";
+import { countsText, number, STATES } from "../format.js";
+import { COLUMN_SPACING, HEIGHT, WIDTH } from "./layout.js";
 
 export const LABEL_LENGTH = 22;
 /** A fold has the colour of the first of these states that any of its nodes is in. */
@@ -20,7 +20,7 @@ function countsOf(nodes) {
 const stateOf = ({ nodes }) => BY_URGENCY.find((state) => nodes.some((node) => node.state === state));
 
 export function edgeShape({ from, to }) {
-  const bend = (ACROSS - WIDTH) / 2;
+  const bend = (COLUMN_SPACING - WIDTH) / 2;
   const ending = to.box ? "m-5,-3l5,3l-5,3" : `h${WIDTH}`;
   const start = from.x + WIDTH;
   const d = `M${start},${from.y}C${start + bend},${from.y} ${to.x - bend},${to.y} ${to.x},${to.y}${ending}`;
@@ -52,13 +52,13 @@ export function boxShape({ box, x, y }, { label, isMarked, onOpen }) {
   }
   const counts = countsOf(box.nodes);
   const isUniform = Object.values(counts).includes(box.nodes.length);
-  const summary = `${box.title}: ${counted(counts)}`;
+  const summary = `${box.title}: ${countsText(counts)}`;
   return svg(
     "g",
     { ...common, role: "button", tabindex: 0, "aria-label": summary, onclick: () => onOpen(box) },
     tip(`${summary}, from ${box.nodes[0].name} to ${box.nodes.at(-1).name}`),
     outline(4),
-    face(isUniform ? counted(counts) : `${number(box.nodes.length)} nodes`),
+    face(isUniform ? countsText(counts) : `${number(box.nodes.length)} nodes`),
     !isUniform && stateBar(counts, box.nodes.length),
   );
 }

@@ -2,6 +2,7 @@
 
 import { h, svg, update } from "../dom.js";
 import { shortener } from "../labels.js";
+import { button } from "../widgets.js";
 import { HEIGHT, layOut, WIDTH } from "./layout.js";
 import { boxShape, distantShapes, edgeShape, LABEL_LENGTH } from "./shapes.js";
 
@@ -15,6 +16,7 @@ const READABLE_SCALE = 0.8;
 /** Below this scale, boxes are drawn without their text. */
 const DETAILED_SCALE = 0.3;
 
+/** The scrolling window that shows a graph's boxes. It owns their layout, the scale and the position. */
 export class Viewport {
   #picture = svg("svg", { class: "graph" });
   #window = h("div", { class: "viewport", tabindex: 0, role: "group", "aria-label": "Nodes and edges" }, this.#picture);
@@ -35,11 +37,10 @@ export class Viewport {
   /** `onOpen` is called with the box of a fold that the user clicks. */
   constructor(onOpen) {
     this.#onOpen = onOpen;
-    const button = (text, label, onclick) => h("button", { type: "button", "aria-label": label, onclick }, text);
     this.buttons = [
-      button("−", "Zoom out", () => this.#zoom(1 / ZOOM_STEP)),
-      button("+", "Zoom in", () => this.#zoom(ZOOM_STEP)),
-      button("Fit", null, () => this.#setMode("fitted")),
+      button("−", () => this.#zoom(1 / ZOOM_STEP), "Zoom out"),
+      button("+", () => this.#zoom(ZOOM_STEP), "Zoom in"),
+      button("Fit", () => this.#setMode("fitted")),
     ];
     this.elements = [this.#window, this.#remark];
     this.#listen();

@@ -2,10 +2,13 @@
 
 import { h, update } from "../dom.js";
 import { watchEvents } from "../event_stream.js";
-import { clock, moment, now, seconds } from "../format.js";
-import { filters, input, jobLink, note, period, table } from "../widgets.js";
+import { eventTime, now } from "../format.js";
+import { parseList } from "../forms/values.js";
+import { filters, input, jobLink, note, pageTitle, period, table } from "../widgets.js";
 
 const MOST_EVENTS = 300;
+/** The lengths in seconds of the recent periods that are tried before the whole one that the user has chosen. */
+const SHORTER_PERIODS = [30, 300, 3600, 86400];
 const NOISY_TYPES = ["step-recorded", "state-recorded", "job-usage-sampled"];
 
 /** The latest events that were added, the oldest first. */
@@ -24,10 +27,10 @@ export function events(scope, query) {
   const top = h("div");
   const list = h("div", { class: "card" }, loading());
   const paused = h("input", { type: "checkbox" });
-  const nextPart = scope.parts();
+  const nextChild = scope.childScopes();
 
   function show(types, { job, node, device, type, last }) {
-    const part = nextPart();
+    const child = nextChild();
     const mistake = mistakeIn(types, { job, node, device, type });
     update(list, mistake ? note(mistake) : loading());
     paused.oninput = null;
@@ -36,14 +39,14 @@ export function events(scope, query) {
     let latest;
     let isDrawn = false;
     // Pause holds back new events, but not the first rows of a new filter.
-    const draw = part.throttled(() => {
+    const draw = child.throttled(() => {
       if (!latest || (paused.checked && isDrawn)) return;
       update(list, eventTable(latest));
       isDrawn = true;
     });
     paused.oninput = draw;
-    watchEvents(part, {
-      query: () => ({ ...wanted, since: job ? null : Math.floor(now() - (Number(last) || 300)) }),
+    watchEvents(child, {
+      query: async () => ({ ...wanted, since: job ? null : await startOfReading(child, wanted, Number(last)) }),
       collector: () => new Latest(),
       onChange(collected) {
         latest = collected;
@@ -69,15 +72,26 @@ export function events(scope, query) {
     top.append(form);
     return false;
   });
-  return [
-    h("div", { class: "row title" }, h("h1", {}, "Events"), h("label", { class: "check" }, paused, "Pause")),
-    top,
-    list,
-  ];
+  return [pageTitle("Events", h("label", { class: "check" }, paused, "Pause")), top, list];
+}
+
+/**
+ * The gateway sends the oldest events first, and a busy cluster has millions in a day. So this gives the start of the
+ * shortest period that fills the page, and that of the whole `span` of seconds only if none does.
+ */
+async function startOfReading(scope, wanted, span) {
+  for (const length of SHORTER_PERIODS.filter((one) => one < span)) {
+    const since = Math.floor(now() - length);
+    let count = 0;
+    for await (const batch of scope.lines("events", { ...wanted, since, told: false })) {
+      count += batch.length;
+      if (count > MOST_EVENTS) return since;
+    }
+  }
+  return Math.floor(now() - span);
 }
 
 const loading = () => note("Reading the events…");
-const wordsOf = (text) => text.split(/[\s,]+/).filter(Boolean);
 
 /** A word names a type, or else the beginning of some, as `job-` does. */
 const typesNamed = (types, word) =>
@@ -85,12 +99,12 @@ const typesNamed = (types, word) =>
 const withoutNoisy = (types) => types.filter((type) => !NOISY_TYPES.includes(type));
 
 function wantedTypes(types, text) {
-  const words = wordsOf(text);
+  const words = parseList(text);
   return words.length ? words.flatMap((word) => typesNamed(types, word)) : withoutNoisy(types);
 }
 
 function mistakeIn(types, { job, node, device, type }) {
-  const unknown = wordsOf(type).find((word) => !typesNamed(types, word).length);
+  const unknown = parseList(type).find((word) => !typesNamed(types, word).length);
   if (unknown) return `${unknown} is not a type of event.`;
   if (job && !/^\d+(\.\d+)?$/.test(job)) return "Name a job by its id, such as 12 or 12.3.";
   if (node.includes("/")) return "A node's name has no slash. Put a device in the field Device.";
@@ -114,14 +128,12 @@ function typeInput(types) {
   return [input("Types", "type", attributes), suggestions];
 }
 
-const isToday = (time) => new Date(time).toDateString() === new Date().toDateString();
-
 const eventTable = ({ events: found, hasDropped }) => [
   table(
     found.toReversed(),
     (event) => event.id,
     {
-      "Time|time": ({ time }) => (isToday(time) ? clock(seconds(time)) : moment(time)),
+      "Time|time": eventTime,
       "Source|id": (event) => event.source.split("/")[0],
       "Type|id": (event) => event.type,
       "Job|id": (event) => event.data.job && jobLink(event.data.job),

@@ -3,8 +3,12 @@
 import { actionButton } from "../actions.js";
 import { isOperator, mayRead, Refusal } from "../api.js";
 import { h, update } from "../dom.js";
-import { badge, card, fields, filters, input, jobLink, link, note, pageOf, table } from "../widgets.js";
-import { output } from "./output.js";
+import { functionsText } from "../format.js";
+import { matchesSearch } from "../lists.js";
+import {
+  badge, card, fields, filters, input, jobLink, link, note, pageOf, pageTitle, subject, table,
+} from "../widgets.js";
+import { output } from "./job/output.js";
 
 /** Gives each image its `key`, its `build` if it has sources, and its `state` with the `reason` for that. */
 async function readImages(scope) {
@@ -20,11 +24,6 @@ async function readImages(scope) {
   });
 }
 
-const functionsOf = (image) =>
-  Object.entries(image.functions)
-    .map(([name, count]) => `${count} × ${name}`)
-    .join(", ");
-
 function sourceOf({ build, owner, file, format }) {
   if (build) return `sources (${build.recipe})`;
   if (owner) return "your own file";
@@ -37,7 +36,7 @@ export function images(scope, query) {
     "Image|name": (image) => (image.build ? link(`images/${image.name}`, {}, image.name) : image.name),
     State: (image) => badge(image.state),
     "Type|id": (image) => image.type,
-    "Functions|list": functionsOf,
+    "Functions|list": (image) => functionsText(image.functions),
     "Made from|id": sourceOf,
     "Detail|wide": (image) => image.reason,
   };
@@ -46,10 +45,8 @@ export function images(scope, query) {
   function draw() {
     if (!all) return;
     const { page, text } = wanted;
-    const wordsOf = (image) => [image.name, image.type, image.state, ...Object.keys(image.functions)];
-    const matches = all.filter((image) =>
-      wordsOf(image).some((word) => word.toLowerCase().includes(text.toLowerCase())),
-    );
+    const textsOf = (image) => [image.name, image.type, image.state, ...Object.keys(image.functions)];
+    const matches = all.filter((image) => matchesSearch(textsOf(image), text));
     const { rows, pager } = pageOf(matches, page, "images", { text });
     update(
       list,
@@ -78,17 +75,11 @@ export function image(scope, query, name) {
     const [all] = await Promise.all([readImages(scope), scope.identified()]);
     const found = all.find((one) => one.key === name);
     const build = found?.build;
-    update(
-      title,
-      h("span", { class: "subject" }, name),
-      found && badge(found.state),
-      h("span", { class: "gap" }),
-      build && isOperator() && buildButton(scope, build),
-    );
+    update(title, subject(name, found?.state, build && isOperator() && buildButton(scope, build)));
     update(facts, found ? describe(found) : note("The catalogue has no such image."));
     await log.show(build);
   });
-  return [h("div", { class: "row title" }, h("h1", {}, "Image"), title), card("Status", facts), log.holder];
+  return [pageTitle("Image", title), card("Status", facts), log.holder];
 }
 
 const buildButton = (scope, { image: name, state, reason }) =>
@@ -104,7 +95,7 @@ const describe = (found) => [
   found.reason && h("p", { class: "verdict" }, found.reason),
   fields({
     Type: found.type,
-    Functions: functionsOf(found),
+    Functions: functionsText(found.functions),
     "Made from": sourceOf(found),
     Tools: Object.entries(found.build?.tools ?? {})
       .map((pair) => pair.join(" "))
@@ -118,11 +109,11 @@ const describe = (found) => [
 /** The output of an image's build job. It changes to the new job when the image is built again. */
 function buildLog(scope) {
   const holder = h("div");
-  const nextPart = scope.parts();
+  const nextChild = scope.childScopes();
   let log;
 
   function say(text) {
-    nextPart();
+    nextChild();
     log = null;
     update(holder, text && card("Build log", note(text)));
   }
@@ -136,7 +127,7 @@ function buildLog(scope) {
     if (!job) return say(`The record of job ${build.job} is no longer kept.`);
     if (!mayRead(job)) return say(`Only those in the namespace ${job.namespace} can read it.`);
     if (log?.id !== job.id) {
-      log = { id: job.id, ...output(nextPart(), job, "Build log") };
+      log = { id: job.id, ...output(nextChild(), job, "Build log") };
       holder.replaceChildren(log.card);
     }
     log.onJobChange(job);

@@ -1,30 +1,29 @@
 // The page that searches for jobs, and the table of an array's jobs.
 
 import { h, update } from "../dom.js";
-import { counted, elapsed, moment, peakAndGpuPeakOf, STATES } from "../format.js";
-import { badge, choice, filters, input, jobLink, link, note, pager, table } from "../widgets.js";
+import { countsText, dateAndTime, elapsed, peakAndGpuPeakOf, STATES } from "../format.js";
+import { badge, filters, input, jobLink, link, note, pager, stateChoice, table } from "../widgets.js";
 
-const PAGE = 50;
+const JOBS_PER_PAGE = 50;
 const ID = /^\d{1,18}(\.\d{1,10})?$/;
 
 const loading = () => note("Reading the jobs…");
-const stateChoice = () => choice("State", "state", [["", "any"], ...STATES.map((state) => [state])]);
 
 export function jobs(scope, query) {
   const list = h("div", { class: "card" });
-  const nextPart = scope.parts();
+  const nextChild = scope.childScopes();
   const controls = [
     input("Search", "text", { placeholder: "A part of a name, or an id", maxlength: 256 }),
-    stateChoice(),
+    stateChoice(STATES),
     input("User", "user"),
     input("Namespace", "namespace"),
   ];
   const form = filters(query, controls, ({ before, text, state, user, namespace }) => {
-    const part = nextPart();
+    const child = nextChild();
     update(list, loading());
     const wanted = { text, state, user, namespace };
-    part.repeat(async () => {
-      const page = await part.get("search", { ...wanted, before, limit: PAGE, max_attempts: 1 });
+    child.repeat(async () => {
+      const page = await child.get("search", { ...wanted, before, limit: JOBS_PER_PAGE, max_attempts: 1 });
       update(
         list,
         ID.test(text) && note("Open job ", jobLink(text), "."),
@@ -40,16 +39,16 @@ export function jobs(scope, query) {
 }
 
 /** The jobs of an array, in their order. */
-export function members(scope, query, id) {
+export function arrayJobs(scope, query, id) {
   const list = h("div");
-  const nextPart = scope.parts();
+  const nextChild = scope.childScopes();
   const start = input("After index", "index", { inputmode: "numeric", maxlength: 9 });
-  const form = filters(query, [stateChoice(), start], ({ state, index, after }) => {
-    const part = nextPart();
+  const form = filters(query, [stateChoice(STATES), start], ({ state, index, after }) => {
+    const child = nextChild();
     update(list, loading());
-    part.repeat(async () => {
+    child.repeat(async () => {
       const wanted = { job: id, state, after: after ?? (index && `${id}.${index}`) };
-      const page = await part.get("jobs", { ...wanted, limit: PAGE, max_attempts: 1, compact: true });
+      const page = await child.get("jobs", { ...wanted, limit: JOBS_PER_PAGE, max_attempts: 1, compact: true });
       update(
         list,
         jobTable(page.jobs),
@@ -65,7 +64,7 @@ export function members(scope, query, id) {
 
 const detail = (job) =>
   job.counts
-    ? counted(job.counts)
+    ? countsText(job.counts)
     : (job.reason?.message ?? (job.attempts.length ? `on ${job.attempts.at(-1).node}` : ""));
 
 const jobTable = (found) =>
@@ -77,7 +76,7 @@ const jobTable = (found) =>
       "Name|name": (job) => job.name,
       State: (job) => badge(job.state),
       User: (job) => job.owner,
-      "Submitted|time": (job) => moment(job.submitted_at),
+      "Submitted|time": (job) => dateAndTime(job.submitted_at),
       "Time|number": (job) => elapsed(job.attempts.at(-1)),
       "Peak|number": (job) => (job.peak_memory_bytes === null ? "" : peakAndGpuPeakOf(job.attempts.at(-1))),
       "Detail|wide": detail,

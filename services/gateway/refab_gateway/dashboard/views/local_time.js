@@ -11,11 +11,11 @@ export const mondayOf = (date) => dayAfter(date, -((date.getDay() + 6) % 7));
 export const minuteText = (date) => date.toLocaleString("sv").slice(0, -3).replace(" ", "T");
 export const dayText = (date) => date.toLocaleDateString("sv");
 
-export const spelled = (date, parts) => date.toLocaleString("en-GB", parts).replaceAll(",", "");
+export const formatDate = (date, parts) => date.toLocaleString("en-GB", parts).replaceAll(",", "");
 
 /** As in `Tue 5 Jan 2027 14:00 CET`. The zone tells the two 02:30s of a night on which the clocks go back apart. */
 export const fullTime = (date) =>
-  spelled(date, {
+  formatDate(date, {
     weekday: "short",
     day: "numeric",
     month: "short",

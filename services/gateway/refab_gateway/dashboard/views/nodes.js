@@ -3,17 +3,18 @@
 import { actionButton } from "../actions.js";
 import { isOperator } from "../api.js";
 import { h, update } from "../dom.js";
-import { counted, duration, moment, number, plural, seconds, size } from "../format.js";
+import { countsText, dateAndTime, duration, number, plural, seconds, size } from "../format.js";
 import { dialogButton, field, openDialog } from "../forms/dialog.js";
 import { parseDuration } from "../forms/values.js";
-import { badge, choice, filters, input, meter, note, pageOf, table } from "../widgets.js";
+import { matchesSearch } from "../lists.js";
+import { badge, filters, input, meter, note, pageOf, stateChoice, table } from "../widgets.js";
 
 const STATES = ["ready", "cordoned", "draining", "drained", "unreachable", "leaving", "stopped"];
 
 const hasTaint = (node, key) => node.taints.some((taint) => taint.key === key && taint.effect !== "prefer-no-schedule");
 
-/** A silent node keeps its allocations until it returns, so its figures do not say what runs there. */
-const isThere = ({ state }) => state === "ready" || state === "leaving";
+/** An unreachable node keeps its allocations until it returns, so its figures do not say what runs there. */
+const isReachable = ({ state }) => state === "ready" || state === "leaving";
 
 function stateOf(node) {
   if (node.state !== "ready") return node.state;
@@ -24,9 +25,9 @@ function stateOf(node) {
 export const nameAndStateColumns = { "Node|name": (node) => node.name, State: (node) => badge(stateOf(node)) };
 
 export const resourceColumns = (withGpus) => ({
-  CPUs: (node) => isThere(node) && meter(node.cpus, number),
-  Memory: (node) => isThere(node) && meter(node.memory_bytes, size),
-  ...(withGpus && { GPUs: (node) => isThere(node) && node.gpus.total > 0 && meter(node.gpus, number) }),
+  CPUs: (node) => isReachable(node) && meter(node.cpus, number),
+  Memory: (node) => isReachable(node) && meter(node.memory_bytes, size),
+  ...(withGpus && { GPUs: (node) => isReachable(node) && node.gpus.total > 0 && meter(node.gpus, number) }),
   "FPGAs|number": (node) => node.devices,
 });
 
@@ -38,8 +39,7 @@ export function nodes(scope, query) {
   function draw() {
     if (!all) return;
     const { page, ...chosen } = wanted;
-    const text = chosen.text.toLowerCase();
-    const hasText = (node) => [node.name, ...labelsOf(node)].some((one) => one.toLowerCase().includes(text));
+    const hasText = (node) => matchesSearch([node.name, ...labelsOf(node)], chosen.text);
     const matches = all.filter((node) => hasText(node) && (!chosen.state || stateOf(node) === chosen.state));
     const { rows, pager } = pageOf(matches, page, "nodes", chosen);
     const columns = {
@@ -51,7 +51,7 @@ export function nodes(scope, query) {
     const counts = Object.fromEntries(
       STATES.map((state) => [state, all.filter((one) => stateOf(one) === state).length]),
     );
-    update(summary, all.length > 0 && `${plural(all.length, "node")}: ${counted(counts)}.`);
+    update(summary, all.length > 0 && `${plural(all.length, "node")}: ${countsText(counts)}.`);
     update(
       list,
       table(rows, (node) => node.name, columns, all.length ? "No nodes match." : "No worker has joined yet."),
@@ -59,10 +59,7 @@ export function nodes(scope, query) {
     );
   }
 
-  const controls = [
-    input("Search", "text", { placeholder: "A name or a label" }),
-    choice("State", "state", [["", "any"], ...STATES.map((state) => [state])]),
-  ];
+  const controls = [input("Search", "text", { placeholder: "A name or a label" }), stateChoice(STATES)];
   const form = filters(query, controls, (values) => {
     wanted = values;
     draw();
@@ -83,7 +80,7 @@ const labelList = (labels) =>
   h("details", { class: "note" }, h("summary", {}, plural(labels.length, "label")), labels.join(" "));
 
 function taintLine({ key, value, effect, after, since }) {
-  const delay = since ? `from ${moment((seconds(since) + after) * 1000)}` : `after ${duration(after)}`;
+  const delay = since ? `from ${dateAndTime((seconds(since) + after) * 1000)}` : `after ${duration(after)}`;
   return h("div", {}, `${key}${value && `=${value}`}:${effect}`, after > 0 && ` (evicts ${delay})`);
 }
 

@@ -2,14 +2,19 @@
 
 import { tip, valueFrame } from "../charts.js";
 import { h, svg, update } from "../dom.js";
-import { clock, counted, duration, now, number, plural, seconds, size, STATES } from "../format.js";
+import { clock, countsText, duration, now, number, plural, seconds, size, STATES } from "../format.js";
+import { sum } from "../lists.js";
 import { badge, card, jobLink, legend, link, meter, note, table } from "../widgets.js";
 import { nameAndStateColumns, resourceColumns } from "./nodes.js";
 
 export function overview(scope) {
-  const [tiles, chart, rate, use, queues, nodes, workers] = ["tiles", "", "note", "", "", "", "note"].map((kind) =>
-    h("div", { class: kind }),
-  );
+  const tiles = h("div", { class: "tiles" });
+  const chart = h("div");
+  const rate = h("div", { class: "note" });
+  const use = h("div");
+  const queues = h("div");
+  const nodes = h("div");
+  const workers = h("div", { class: "note" });
   const pools = h("div", { hidden: true });
   scope.repeat(async () => {
     const cluster = await scope.get("overview");
@@ -21,7 +26,7 @@ export function overview(scope) {
     update(chart, throughput(chart, cluster.throughput));
     update(use, resources(cluster));
     update(queues, blocked(cluster));
-    update(workers, counted(cluster.workers));
+    update(workers, countsText(cluster.workers));
     update(nodes, nodeTable(cluster));
     pools.hidden = !cluster.pools?.length;
     update(pools, !pools.hidden && card("Pools", poolTable(cluster.pools)));
@@ -90,7 +95,6 @@ function resources(cluster) {
 }
 
 function blocked({ blocked: queues, blocked_jobs: all }) {
-  const sum = (counts) => counts.reduce((total, count) => total + count, 0);
   const rest = sum(Object.values(all)) - sum(queues.map((queue) => queue.jobs));
   const columns = {
     "Jobs|number": (queue) => number(queue.jobs),
@@ -110,7 +114,8 @@ function poolTable(pools) {
     "Pool|name": (pool) => pool.name,
     Provider: (pool) => pool.spec.provider,
     State: (pool) => badge(pool.state),
-    "Workers asked for|number": (pool) => `${number(pool.workers.asked)} of ${number(pool.spec.workers ?? pool.spec.max_workers)}`,
+    "Workers asked for|number": ({ workers, spec }) =>
+      `${number(workers.asked)} of ${number(spec.workers ?? spec.max_workers)}`,
     "Queued|number": (pool) => number(pool.workers.queued),
     "Active|number": (pool) => number(pool.workers.active),
     "Unknown|number": (pool) => number(pool.workers.unknown),
@@ -118,11 +123,12 @@ function poolTable(pools) {
     "Succeeded|number": (pool) => number(pool.jobs.succeeded),
     "Failed|number": (pool) => number(pool.jobs.failed),
   };
-  return [table(pools, (pool) => pool.name, columns), pools.map((pool) => pool.reason && note(`${pool.name}: ${pool.reason.message}`))];
+  const reasons = pools.map((pool) => pool.reason && note(`${pool.name}: ${pool.reason.message}`));
+  return [table(pools, (pool) => pool.name, columns), reasons];
 }
 
 function nodeTable({ nodes, workers, gpus }) {
-  const all = Object.values(workers).reduce((total, count) => total + count, 0);
+  const all = sum(Object.values(workers));
   const columns = {
     ...nameAndStateColumns,
     ...resourceColumns(gpus.total > 0),

@@ -14,16 +14,16 @@ export function signIn(refusal, onSignedIn) {
   const secret = h("input", { type: "password", required: true, autocomplete: "current-password" });
   const remember = h("input", { type: "checkbox" });
   const problem = h("p", { class: "problem", role: "alert" }, refusal && explain(refusal));
-  const button = h("button", { class: "primary" }, "Sign in");
+  const submit = h("button", { class: "primary" }, "Sign in");
 
   async function onsubmit(event) {
     event.preventDefault();
     const given = secret.value.trim();
     if (!/^[!-~]+$/.test(given)) return update(problem, UNKNOWN_TOKEN);
     update(problem);
-    update(button, "Signing in…");
+    update(submit, "Signing in…");
     const answer = await request("whoami", { secret: given }).catch((error) => error);
-    update(button, "Sign in");
+    update(submit, "Sign in");
     // Any other failure says nothing about the token, and the view will show it.
     if (answer.status === 401) return update(problem, explain(answer));
     token.set(given, remember.checked);
@@ -38,7 +38,7 @@ export function signIn(refusal, onSignedIn) {
       h("label", {}, "Token", secret),
       h("label", { class: "check" }, remember, "Remember it in this browser"),
       problem,
-      button,
+      submit,
     ),
   ];
 }

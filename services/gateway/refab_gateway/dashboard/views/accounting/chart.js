@@ -3,6 +3,7 @@
 import { tip, valueFrame } from "../../charts.js";
 import { h, svg } from "../../dom.js";
 import { hours, number } from "../../format.js";
+import { sum } from "../../lists.js";
 
 /** The users with the most hours each get a colour. The style sheet has this many. */
 const COLOURS = 6;
@@ -19,8 +20,8 @@ export function stackedBars(holder, intervals, users, unit) {
   const series = users.slice(0, COLOURS).map((user, at) => ({ name: user, kind: `series-${at}`, users: [user] }));
   const others = users.slice(COLOURS);
   if (others.length) series.push({ name: `${number(others.length)} more`, kind: "series-rest", users: others });
-  const sum = ({ hoursByUser }, names) => names.reduce((total, name) => total + (hoursByUser.get(name) ?? 0), 0);
-  const most = Math.max(0.01, ...intervals.map((interval) => sum(interval, users)));
+  const hoursOf = ({ hoursByUser }, names) => sum(names.map((name) => hoursByUser.get(name) ?? 0));
+  const most = Math.max(0.01, ...intervals.map((interval) => hoursOf(interval, users)));
   // The horizontal axis counts intervals, so that months of different lengths are equally wide.
   const { x, y, draw } = valueFrame(holder, {
     start: 0,
@@ -36,7 +37,7 @@ export function stackedBars(holder, intervals, users, unit) {
   function bar(interval, at) {
     let top = 0;
     const parts = series.map(({ name, kind, users: names }) => {
-      const value = sum(interval, names);
+      const value = hoursOf(interval, names);
       top += value;
       const place = { x: x(at) + width * 0.12, width: width * 0.76, y: y(top), height: y(0) - y(value) };
       return (

@@ -3,8 +3,9 @@
 import { isOperator, me } from "../../api.js";
 import { h, update } from "../../dom.js";
 import { duration, hours, number, percent } from "../../format.js";
-import { card, choice, filters, input, note, pageOf, table } from "../../widgets.js";
-import { dayAfter, mondayOf, spelled, zone } from "../local_time.js";
+import { matchesSearch } from "../../lists.js";
+import { card, choice, filters, input, note, pageOf, period, table } from "../../widgets.js";
+import { dayAfter, formatDate, mondayOf, zone } from "../local_time.js";
 import { stackedBars } from "./chart.js";
 
 const REFRESH_MS = 30_000;
@@ -37,8 +38,10 @@ async function readAccounts(scope, { every, count }) {
 const userOf = (row) => row.key ?? "(others)";
 
 export function accounting(scope, query) {
-  const [remarks, chart, list] = [note(), h("div"), h("div")];
-  const nextPart = scope.parts();
+  const remarks = note();
+  const chart = h("div");
+  const list = h("div");
+  const nextChild = scope.childScopes();
   let accounts, wanted;
 
   function draw() {
@@ -50,7 +53,7 @@ export function accounting(scope, query) {
     const figure = `${chosen.resource}_hours`;
     const unit = RESOURCES[chosen.resource];
     const totals = accounts.totals
-      .filter((row) => userOf(row).toLowerCase().includes(chosen.user.toLowerCase()))
+      .filter((row) => matchesSearch([userOf(row)], chosen.user))
       .sort((a, b) => b[figure] - a[figure]);
     const users = totals.filter((row) => row[figure] > 0).map(userOf);
     const intervals = intervalsOf(accounts, figure);
@@ -59,7 +62,8 @@ export function accounting(scope, query) {
     const { rows, pager } = pageOf(totals, page, "accounting", chosen);
     update(
       remarks,
-      `Allocated hours for each ${accounts.every}, in the time zone ${zone()}. The last ${accounts.every} is not over yet.`,
+      `Allocated hours for each ${accounts.every}, in the time zone ${zone()}.`,
+      ` The last ${accounts.every} is not over yet.`,
       !isOperator() && ` Only your namespaces are counted: ${me.user.namespaces.join(", ")}.`,
       !accounts.isComplete && h("b", {}, " The jobs from before the last upgrade are still being counted."),
     );
@@ -70,30 +74,23 @@ export function accounting(scope, query) {
     update(list, table(rows, userOf, columnsFor(totals), `No ${who} has had anything in this period.`), pager);
   }
 
-  function load(period) {
-    const part = nextPart();
+  function load(span) {
+    const child = nextChild();
     accounts = null;
-    part.repeat(async () => {
-      [accounts] = await Promise.all([readAccounts(part, period), part.identified()]);
+    child.repeat(async () => {
+      [accounts] = await Promise.all([readAccounts(child, span), child.identified()]);
       draw();
     }, REFRESH_MS);
   }
 
   const controls = [
-    choice(
-      "Last",
-      "last",
-      Object.entries(PERIODS).map(([value, { text }]) => [value, text]),
-    ),
+    period(...Object.entries(PERIODS).map(([value, { text }]) => [value, text])),
     choice("Chart", "resource", Object.entries(RESOURCES)),
     input("User", "user"),
   ];
   const form = filters(query, controls, (values) => {
-    // An address that names no known choice leaves the field blank.
-    const last = Object.hasOwn(PERIODS, values.last) ? values.last : "30d";
-    const resource = Object.hasOwn(RESOURCES, values.resource) ? values.resource : "cpu";
-    if (last !== wanted?.last) load(PERIODS[last]);
-    wanted = { ...values, last, resource };
+    if (values.last !== wanted?.last) load(PERIODS[values.last]);
+    wanted = values;
     draw();
   });
   addEventListener("resize", scope.throttled(draw), { signal: scope.signal });
@@ -104,7 +101,7 @@ function intervalsOf({ every, starts, series }, figure) {
   const parts = every === "month" ? { month: "short", year: "numeric" } : { day: "numeric", month: "short" };
   const rows = Map.groupBy(series, (row) => START_OF[every](new Date(row.start), 0).getTime());
   return starts.map((start) => ({
-    label: spelled(start, parts),
+    label: formatDate(start, parts),
     hoursByUser: new Map(rows.get(start.getTime())?.map((row) => [userOf(row), row[figure]])),
   }));
 }

@@ -1,15 +1,24 @@
-// The buttons and dialogs that change the options of a job, an array or a workflow, and that rescue one.
+// The buttons that hold, release, cancel, change and rescue a job, an array or a workflow, and their dialogs.
 
-import { isOperator, me } from "../../api.js";
+import { actionButton } from "../../actions.js";
+import { isOperator, mayChange, me } from "../../api.js";
 import { h } from "../../dom.js";
 import { duration, plural, size } from "../../format.js";
 import { dialogButton, field, openDialog } from "../../forms/dialog.js";
 import { parseDuration, parseInteger, parseNumber, parseSize } from "../../forms/values.js";
 import { note } from "../../widgets.js";
+import { hasJobIn, isFinished, isWorkflow, UNFINISHED_STATES } from "./properties.js";
 
+/** The changes that need no dialog, with the states in which they apply. */
+const ACTIONS = {
+  Hold: { states: ["pending"], doing: "Holding", done: "Held" },
+  Release: { states: ["held"], doing: "Releasing", done: "Released" },
+  Cancel: { states: UNFINISHED_STATES, doing: "Cancelling", done: "Cancelled" },
+};
+const RESCUABLE_STATES = ["failed", "cancelled"];
 /** Typed in place of a value, this removes it. It cannot be a reservation's name, as a word such as "none" could. */
 const REMOVE = "-";
-/** By the field of the job's spec. */
+/** The options that the dialogs offer, by their field in the job's spec. */
 const OPTIONS = {
   name: { label: "Name", parse: String, whileRunning: true },
   time_limit: { label: "Time limit", parse: parseDuration, show: duration, whileRunning: true, isRemovable: true },
@@ -22,18 +31,29 @@ const OPTIONS = {
   reservation: { label: "Reservation", parse: String, isRemovable: true },
 };
 
-const isWorkflow = (job) => job.id === job.workflow;
-const has = (job, ...states) => states.some((state) => (job.counts ? job.counts[state] > 0 : job.state === state));
-const isUnfinished = (job) => ["pending", "running", "held"].includes(job.state);
 const nameOf = (job) => `${isWorkflow(job) ? "workflow" : "job"} ${job.id}`;
 
-/** The caller has checked that the user owns the job or is an operator. */
-export function changeButtons(scope, job) {
+export function jobButtons(scope, job) {
+  if (!mayChange(job)) return null;
+  const { id, counts, reason } = job;
+  const actionButtons = Object.entries(ACTIONS).map(([action, { states, doing, done }]) =>
+    actionButton(action, {
+      applies: hasJobIn(job, ...states) || (action === "Release" && reason?.code === "suspended"),
+      question: action === "Cancel" && `Cancel ${id} for good?`,
+      doing: `${doing} job ${id}`,
+      done: ({ jobs }) => (counts ? `${done} ${plural(jobs, "job")} of ${id}` : `${done} job ${id}`),
+      work: () => scope.post(`jobs/${id}/${action.toLowerCase()}`),
+    }),
+  );
+  return h("div", { class: "row buttons" }, actionButtons, dialogButtons(scope, job));
+}
+
+function dialogButtons(scope, job) {
   if (!isOperator() && !me.user.namespaces.includes(job.namespace)) return [];
   const hasOwnUnixUser = isOperator() || isWorkflow(job) || (job.unix_user ?? null) === (me.user.unix_user ?? null);
-  const canRescue = isWorkflow(job) ? ["failed", "cancelled"].includes(job.state) : has(job, "failed", "cancelled");
+  const canRescue = isWorkflow(job) ? RESCUABLE_STATES.includes(job.state) : hasJobIn(job, ...RESCUABLE_STATES);
   return [
-    dialogButton("Change…", { applies: isUnfinished(job), open: () => askToChange(scope, job) }),
+    dialogButton("Change…", { applies: !isFinished(job), open: () => askToChange(scope, job) }),
     // A workflow does not follow a job that is rescued by itself, so its parts are rescued from its own page.
     (!job.workflow || isWorkflow(job)) &&
       hasOwnUnixUser &&
@@ -42,11 +62,11 @@ export function changeButtons(scope, job) {
 }
 
 function askToChange(scope, job) {
-  const onlyRuns = has(job, "running") && !has(job, "pending", "held") && !isWorkflow(job);
+  const onlyRuns = hasJobIn(job, "running") && !hasJobIn(job, "pending", "held") && !isWorkflow(job);
   openDialog(scope, {
     title: `Change ${nameOf(job)}`,
     content: [
-      has(job, "running") && note("A job that is running can get only a new time limit or name."),
+      hasJobIn(job, "running") && note("A job that is running can get only a new time limit or name."),
       optionFields(job, (option) => option.whileRunning || !onlyRuns),
     ],
     submitLabel: "Change",
@@ -95,12 +115,10 @@ function optionFields(job, isOffered) {
   const fieldOf = ([name, option]) =>
     field(option.label, name, { placeholder: present(name, option), class: name === "name" && "long" });
   const removable = offered.filter(([, option]) => option.isRemovable).map(([, { label }]) => label);
+  const anyRemovable = new Intl.ListFormat("en-GB", { type: "disjunction" }).format(removable);
   return [
     h("div", { class: "fields" }, offered.map(fieldOf)),
-    note(
-      "An option stays as it is if its field is empty. ",
-      `Type “${REMOVE}” under ${new Intl.ListFormat("en-GB", { type: "disjunction" }).format(removable)} to remove it.`,
-    ),
+    note(`An option stays as it is if its field is empty. Type “${REMOVE}” under ${anyRemovable} to remove it.`),
   ];
 }
 

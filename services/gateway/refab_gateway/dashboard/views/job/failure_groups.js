@@ -2,6 +2,7 @@
 
 import { h, update } from "../../dom.js";
 import { now, number, plural } from "../../format.js";
+import { sum } from "../../lists.js";
 import { card, jobLink, link, note } from "../../widgets.js";
 
 const MOST_GROUPS = 5;
@@ -36,7 +37,7 @@ export function failureGroups(scope, job) {
   return { card: element, onJobChange };
 }
 
-const jobsIn = (groups) => groups.reduce((total, group) => total + group.count, 0);
+const jobsIn = (groups) => sum(groups.map((group) => group.count));
 
 function describe({ failures, has_more_failures }) {
   const rest = failures.slice(MOST_GROUPS);

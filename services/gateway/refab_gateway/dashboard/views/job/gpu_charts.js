@@ -12,7 +12,9 @@ const isKnown = (value) => typeof value === "number";
 
 /** Gives the cards, which are hidden unless the attempt has had a GPU, and the function that draws them. */
 export function gpuCharts() {
-  const [memory, utilisation, memoryLegend] = [h("div"), h("div"), h("div")];
+  const memory = h("div");
+  const memoryLegend = h("div");
+  const utilisation = h("div");
   const cards = h(
     "div",
     { class: "columns even", hidden: true },

@@ -5,7 +5,7 @@ import { h, update } from "../../dom.js";
 import { duration } from "../../format.js";
 import { field, openDialog } from "../../forms/dialog.js";
 import { parseDuration, parseInteger, parseList } from "../../forms/values.js";
-import { choice, note } from "../../widgets.js";
+import { choice } from "../../widgets.js";
 import { fullTime, minuteText, withLocalTimes, zone } from "../local_time.js";
 
 const FIVE_MINUTES_MS = 300_000;

@@ -4,8 +4,9 @@ import { tip } from "../../charts.js";
 import { h, svg } from "../../dom.js";
 import { plural } from "../../format.js";
 import { dialogButton } from "../../forms/dialog.js";
+import { withLanes } from "../../lists.js";
 import { note } from "../../widgets.js";
-import { dayAfter, dayText, fullTime, spelled } from "../local_time.js";
+import { dayAfter, dayText, formatDate, fullTime } from "../local_time.js";
 
 const LANE_HEIGHT = 26;
 const MOST_LANES = 8;
@@ -15,7 +16,7 @@ const LEAST_MINUTES = 8;
 const MINUTES_PER_SLOT = 30;
 const HOURS = [0, 3, 6, 9, 12, 15, 18, 21];
 
-const across = (minutes) => `${(minutes / MINUTES_PER_DAY) * 100}%`;
+const percentOfDay = (minutes) => `${(minutes / MINUTES_PER_DAY) * 100}%`;
 
 /** Where a time is in a day's row. It goes by the clock, so that all rows share one axis when the clocks change. */
 function minuteIn(day, time) {
@@ -29,7 +30,7 @@ function minuteIn(day, time) {
  */
 export function calendar(monday, reservations, { onChoose, onBook }) {
   const days = Array.from({ length: 7 }, (_, at) => dayAfter(monday, at));
-  const hours = HOURS.map((hour) => svg("text", { x: across(hour * 60), y: 12 }, String(hour).padStart(2, "0")));
+  const hours = HOURS.map((hour) => svg("text", { x: percentOfDay(hour * 60), y: 12 }, String(hour).padStart(2, "0")));
   return h(
     "div",
     { class: "calendar" },
@@ -38,28 +39,24 @@ export function calendar(monday, reservations, { onChoose, onBook }) {
   );
 }
 
-/** Gives each reservation of the day a bar in the first lane in which it overlaps no other. */
+/** Gives a bar for each reservation of the day. Its `start` and `end` are minutes of the day. */
 function barsOf(day, reservations) {
-  const laneEnds = [];
-  return reservations
-    .filter(({ from, to }) => from < dayAfter(day, 1) && to > day)
-    .map((reservation) => {
-      const left = Math.min(minuteIn(day, reservation.from), MINUTES_PER_DAY - LEAST_MINUTES);
-      const right = Math.max(minuteIn(day, reservation.to), left + LEAST_MINUTES);
-      const free = laneEnds.findIndex((end) => end <= left);
-      const lane = free < 0 ? laneEnds.length : free;
-      laneEnds[lane] = right;
-      return { reservation, left, right, lane };
-    });
+  const ofDay = reservations.filter(({ from, to }) => from < dayAfter(day, 1) && to > day);
+  const bars = ofDay.map((reservation) => {
+    const start = Math.min(minuteIn(day, reservation.from), MINUTES_PER_DAY - LEAST_MINUTES);
+    return { reservation, start, end: Math.max(minuteIn(day, reservation.to), start + LEAST_MINUTES) };
+  });
+  return withLanes(bars);
 }
 
 function dayRow(day, reservations, onChoose, onBook) {
-  const name = spelled(day, { weekday: "short", day: "numeric", month: "short" });
+  const name = formatDate(day, { weekday: "short", day: "numeric", month: "short" });
   const isToday = dayText(day) === dayText(new Date());
   const bars = barsOf(day, reservations);
   const shown = bars.filter(({ lane }) => lane < MOST_LANES);
   const atMinute = (minute) => new Date(day.getFullYear(), day.getMonth(), day.getDate(), 0, minute);
-  const upright = (kind, minute) => svg("line", { class: kind, x1: across(minute), x2: across(minute), y2: "100%" });
+  const verticalLine = (kind, minute) =>
+    svg("line", { class: kind, x1: percentOfDay(minute), x2: percentOfDay(minute), y2: "100%" });
 
   function onclick({ currentTarget, target, clientX }) {
     if (!onBook || target.closest(".booking")) return;
@@ -78,10 +75,10 @@ function dayRow(day, reservations, onChoose, onBook) {
       "aria-label": `${name}: ${plural(bars.length, "reservation")}`,
       onclick,
     },
-    svg("rect", { class: "past", width: across(minuteIn(day, new Date())), height: "100%" }),
-    HOURS.map((hour) => upright("grid", hour * 60)),
+    svg("rect", { class: "past", width: percentOfDay(minuteIn(day, new Date())), height: "100%" }),
+    HOURS.map((hour) => verticalLine("grid", hour * 60)),
     shown.map((one) => bar(one, onChoose)),
-    isToday && upright("now", minuteIn(day, new Date())),
+    isToday && verticalLine("now", minuteIn(day, new Date())),
   );
   return h(
     "div",
@@ -95,15 +92,15 @@ function dayRow(day, reservations, onChoose, onBook) {
 }
 
 /** The inner `svg` cuts the name off at the bar's end. */
-const bar = ({ reservation, left, right, lane }, onChoose) =>
+const bar = ({ reservation, start, end, lane }, onChoose) =>
   svg(
     "svg",
     {
       class: `booking ${reservation.state}`,
       "data-key": reservation.name,
-      x: across(left),
+      x: percentOfDay(start),
       y: lane * LANE_HEIGHT + 8,
-      width: across(right - left),
+      width: percentOfDay(end - start),
       height: LANE_HEIGHT - 2,
       onclick: () => onChoose(reservation),
     },

@@ -5,8 +5,9 @@ import { mayChange, withQuery } from "../../api.js";
 import { h, update } from "../../dom.js";
 import { number, plural } from "../../format.js";
 import { dialogButton } from "../../forms/dialog.js";
-import { badge, card, fields, filters, input, legend, link, note } from "../../widgets.js";
-import { dayAfter, dayText, fullTime, mondayOf, spelled, zone } from "../local_time.js";
+import { matchesSearch } from "../../lists.js";
+import { badge, card, fields, filters, input, legend, link, note, pageTitle } from "../../widgets.js";
+import { dayAfter, dayText, formatDate, fullTime, mondayOf, zone } from "../local_time.js";
 import { askToBook, mayBook } from "./booking.js";
 import { calendar } from "./calendar.js";
 
@@ -21,7 +22,7 @@ function withSpan(reservation) {
   return { ...reservation, from: new Date(from), to: new Date(to), neverBegan: Boolean(ended_at && !started_at) };
 }
 
-const holdsOf = ({ nodes, devices }) =>
+const resourcesOf = ({ nodes, devices }) =>
   nodes.length ? nodes : devices.map((device) => `${device.node}/${device.name}`);
 
 function usersOf({ owner, spec: { users, namespace } }) {
@@ -29,13 +30,10 @@ function usersOf({ owner, spec: { users, namespace } }) {
   return users.length ? users : [owner];
 }
 
-const wordsOf = (one) => [
-  one.name,
-  one.owner,
-  ...holdsOf(one),
-  ...usersOf(one),
-  ...one.devices.map(({ type }) => type),
-];
+function searchableTexts(reservation) {
+  const { name, owner, devices } = reservation;
+  return [name, owner, ...resourcesOf(reservation), ...usersOf(reservation), ...devices.map(({ type }) => type)];
+}
 
 export function reservations(scope, query) {
   const title = h("div", { class: "row" });
@@ -68,15 +66,13 @@ export function reservations(scope, query) {
       weekLink(nextMonday, "Later ›"),
     );
     if (!all) return;
-    const matches = all.filter((one) =>
-      wordsOf(one).some((word) => word.toLowerCase().includes(wanted.text.toLowerCase())),
-    );
+    const matches = all.filter((one) => matchesSearch(searchableTexts(one), wanted.text));
     const inWeek = matches.filter(({ from, to }) => from < nextMonday && to > monday);
     const later = matches.filter((one) => one.from >= nextMonday && !one.ended_at);
     const mayLackEnded = monday < new Date() && all.filter((one) => one.ended_at).length >= MOST_ENDED;
     const onChoose = ({ name }) => [...list.children].find((one) => one.dataset.key === name).focus();
     const onBook = mayBook(namespaces) ? book : null;
-    const weekName = spelled(monday, { day: "numeric", month: "long", year: "numeric" });
+    const weekName = formatDate(monday, { day: "numeric", month: "long", year: "numeric" });
     update(
       title,
       h("span", { class: "gap" }),
@@ -128,12 +124,7 @@ export function reservations(scope, query) {
     namespaces = limits.namespaces;
     draw();
   }, 3000);
-  return [
-    h("div", { class: "row title" }, h("h1", {}, "Reservations"), title),
-    form,
-    card("Calendar", week, weeks),
-    list,
-  ];
+  return [pageTitle("Reservations", title), form, card("Calendar", week, weeks), list];
 }
 
 function names(all) {
@@ -151,7 +142,7 @@ function reservationCard(scope, reservation) {
     fields({
       From: fullTime(from),
       To: fullTime(to),
-      [ended_at ? "Booked" : "Holds"]: names(holdsOf(reservation)),
+      [ended_at ? "Booked" : "Holds"]: names(resourcesOf(reservation)),
       "Out of service": problem(failed),
       "Image fails on": problem(unloadable),
       Image: reservation.spec.image,

@@ -1,22 +1,20 @@
 // The card that shows the end of a job's output as it is written, with earlier lines and a download on request.
 
-import { actionButton } from "../actions.js";
-import { requestLines, withQuery } from "../api.js";
-import { h, update } from "../dom.js";
-import { size } from "../format.js";
-import { card, choice, jobLink, note } from "../widgets.js";
-import { decoded, gapText, OutputExcerpt } from "./output_excerpt.js";
+import { actionButton } from "../../actions.js";
+import { requestLines, withQuery } from "../../api.js";
+import { h, update } from "../../dom.js";
+import { size } from "../../format.js";
+import { card, choice, jobLink, note } from "../../widgets.js";
+import { decoded, gapText, isEmpty, OutputExcerpt } from "./output_excerpt.js";
+import { attemptCount, realJobId } from "./properties.js";
 
 const STREAMS = ["stdout", "stderr"];
 
 const mayWrite = ({ state }) => state === "pending" || state === "running";
-const attemptCount = (job) => job.earlier_attempts + job.attempts.length;
 const firstKeptAttempt = (job) => (job.spec.retry_output === "replace" ? attemptCount(job) : 1);
 /** Only an attempt that has ended knows the length of its output. */
 const hasWritten = (job, stream) => job.attempts.some((attempt) => attempt[`${stream}_bytes`] > 0);
 const likelyStream = (job) => (hasWritten(job, "stderr") && !hasWritten(job, "stdout") ? "stderr" : "stdout");
-/** A workflow's node can have had several jobs, and stands for the latest. One that is an array stands for none. */
-const writerOf = (job) => (job.id.split(".")[0] === job.workflow ? job.current_job : job.id);
 
 /** Gives the card, and `onJobChange`, which must be called with each new description of the job. */
 export function output(scope, job, title = "Output") {
@@ -27,24 +25,25 @@ export function output(scope, job, title = "Output") {
     "stream",
     STREAMS.map((stream) => [stream]),
   );
-  const nextPart = scope.parts();
+  const nextChild = scope.childScopes();
   let isChosenByUser = false;
   let excerpt, shownKey;
 
   function start() {
-    const part = nextPart();
+    const child = nextChild();
     const stream = picker.control.value;
-    const writer = writerOf(job);
+    const writer = realJobId(job);
     shownKey = `${writer} ${stream}`;
-    excerpt = writer && new OutputExcerpt(part, writer, stream);
+    excerpt = writer && new OutputExcerpt(child, writer, stream);
     update(notes);
     update(screen, marker(writer ? "Reading its output…" : "No job of this node is shown here."));
     if (!writer) return;
+    // A stage is a state and an attempt. A job that cannot write has to be read only once in each.
     let readStage, drawnCursor;
-    part.repeat(async () => {
+    child.repeat(async () => {
       const stage = `${job.state} ${attemptCount(job)}`;
       if (!mayWrite(job) && stage === readStage) return;
-      await excerpt.readNew();
+      await excerpt.readNew(firstKeptAttempt(job));
       if (stage !== readStage || excerpt.cursor !== drawnCursor) draw();
       drawnCursor = excerpt.cursor;
       readStage = stage;
@@ -54,7 +53,7 @@ export function output(scope, job, title = "Output") {
   function draw() {
     const stream = picker.control.value;
     const other = STREAMS.find((one) => one !== stream);
-    const writer = writerOf(job);
+    const writer = realJobId(job);
     const isCut = excerpt.hasEarlier(firstKeptAttempt(job));
     const isAtEnd = screen.scrollHeight - screen.scrollTop - screen.clientHeight < 8;
     const sections = sectionsOf(excerpt.pieces, attemptCount(job) > 1);
@@ -81,7 +80,7 @@ export function output(scope, job, title = "Output") {
   function onJobChange(found) {
     job = found;
     if (!isChosenByUser) picker.control.value = likelyStream(job);
-    if (shownKey !== `${writerOf(job)} ${picker.control.value}`) start();
+    if (shownKey !== `${realJobId(job)} ${picker.control.value}`) start();
   }
 
   picker.oninput = () => {
@@ -101,7 +100,7 @@ const marker = (text, kind = "") => h("span", { class: `marker ${kind}` }, text)
 /** The text of the pieces, with markers for gaps and, if `withHeadings`, a heading for each attempt. */
 function sectionsOf(pieces, withHeadings) {
   const attempts = Map.groupBy(
-    pieces.filter((piece) => piece.end > piece.start),
+    pieces.filter((piece) => !isEmpty(piece)),
     (piece) => piece.attempt,
   );
   return [...attempts].map(([attempt, own]) => {

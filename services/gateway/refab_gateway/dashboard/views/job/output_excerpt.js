@@ -1,6 +1,7 @@
 // Reads the end of a job's output, and more of it in either direction.
 
-import { plural } from "../format.js";
+import { plural } from "../../format.js";
+import { sum } from "../../lists.js";
 
 const LINES = 1000;
 /** How much of the end is kept, and how much more each request for earlier lines reads. */
@@ -22,7 +23,9 @@ export function gapText({ job, missing, cause }) {
   return cause ? `[job ${job}: ${cause}]` : null;
 }
 
-const sizeOf = (pieces) => pieces.reduce((total, piece) => total + piece.bytes.length, 0);
+const sizeOf = (pieces) => sum(pieces.map((piece) => piece.bytes.length));
+export const isEmpty = (piece) => piece.end === piece.start;
+const hasOutputBefore = (piece, firstAttempt) => piece.start > 0 || piece.attempt > firstAttempt;
 
 /** Drops at least `count` bytes from a piece's start, and then the rest of a line that this has cut. */
 function withoutStart(piece, count) {
@@ -48,8 +51,7 @@ export class OutputExcerpt {
 
   /** Whether output before the excerpt exists, given the first attempt whose output the job keeps. */
   hasEarlier(firstAttempt) {
-    const [first] = this.pieces;
-    return Boolean(first && (first.start > 0 || first.attempt > firstAttempt));
+    return this.pieces.length > 0 && hasOutputBefore(this.pieces[0], firstAttempt);
   }
 
   /** Where the excerpt ends, in the gateway's notation. */
@@ -57,23 +59,40 @@ export class OutputExcerpt {
     return this.pieces.at(-1)?.cursor;
   }
 
-  /** Adds what the job has written since the last call. */
-  async readNew() {
+  /** Adds what the job has written since the last call. If that is more than the excerpt keeps, it skips to the end. */
+  async readNew(firstAttempt) {
+    let bytesRead = 0;
     for await (const piece of this.#read({ tail: LINES, cursor: this.cursor })) {
+      bytesRead += piece.bytes.length;
+      if (bytesRead > this.#mostBytes) break;
       this.pieces.push(piece);
       this.#dropOldest();
     }
+    if (bytesRead <= this.#mostBytes) return;
+    const end = await this.#readEnd();
+    this.pieces = [...(await this.#readPreceding(end[0], firstAttempt)), ...end];
+    this.#dropOldest();
   }
 
   async readEarlier(firstAttempt) {
     this.#mostBytes = sizeOf(this.pieces) + STEP_BYTES + SPARE_BYTES;
-    while (this.hasEarlier(firstAttempt)) {
-      const [first] = this.pieces;
-      const earlier = await (first.start > 0 ? this.#readBefore(first) : this.#readEndOf(first.attempt - 1));
-      if (first !== this.pieces[0]) continue; // New output has pushed it out meanwhile.
-      this.pieces = [...earlier, ...this.pieces];
-      if (!earlier.length || earlier.some((piece) => piece.end > piece.start)) return;
+    const [first] = this.pieces;
+    const earlier = await this.#readPreceding(first, firstAttempt);
+    if (first !== this.pieces[0]) return this.readEarlier(firstAttempt); // New output has pushed it out meanwhile.
+    this.pieces = [...earlier, ...this.pieces];
+  }
+
+  /** Reads up to `STEP_BYTES` before the piece. It goes back past the attempts that wrote nothing. */
+  async #readPreceding(piece, firstAttempt) {
+    const found = [];
+    let first = piece;
+    while (hasOutputBefore(first, firstAttempt) && found.every(isEmpty)) {
+      const earlier = await (first.start > 0 ? this.#readBefore(first) : this.#readEnd(first.attempt - 1));
+      if (!earlier.length) break;
+      found.unshift(...earlier);
+      first = found[0];
     }
+    return found;
   }
 
   async #readBefore({ attempt, start }) {
@@ -89,9 +108,10 @@ export class OutputExcerpt {
     return found;
   }
 
-  async #readEndOf(attempt) {
+  /** Gives an empty piece that marks the end of the attempt, by default the last, and anything that came after it. */
+  async #readEnd(attempt) {
     const found = [];
-    for await (const piece of this.#read({ attempt, tail: LINES })) found.push(piece);
+    for await (const piece of this.#read({ attempt, tail: 0 })) found.push(piece);
     return found;
   }
 

@@ -1,6 +1,6 @@
 // Works out from events when each region loaded images and ran jobs, and how each of those ended.
 
-import { seconds } from "../format.js";
+import { seconds } from "../../format.js";
 
 const MOST_BARS = 5000;
 /** The kind of bar for each outcome of an attempt that is not a failure of the job. */
