@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import sys
@@ -33,6 +34,13 @@ providers._get_local_constants = lambda: (
 
 # A shell starts background commands with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# With Python's default threshold, a search through all the imported modules and collected tests runs every few seconds.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish() -> None:
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import ClassVar
@@ -242,6 +243,11 @@ def driver_names() -> list[str]:
 
 
 def driver_class(name: str) -> type[Driver]:
+    return _load_driver(name)
+
+
+@cache  # Each search reads a file of every installed package.
+def _load_driver(name: str) -> type[Driver]:
     for entry in entry_points(group=ENTRY_POINT_GROUP, name=name):
         kind: type[Driver] = entry.load()
         return kind

@@ -85,7 +85,8 @@ def test_no_route_hides_another_in_whichever_order_they_are_declared(declared):
 
 @pytest.mark.filterwarnings("ignore:The 'alias' attribute")
 def test_an_endpoint_that_was_renamed_keeps_its_released_operation_id():
-    paths = make_document(ROUTES)["paths"]
+    renamed = {"GET /healthz", "GET /metrics", "POST /job-files", "GET /jobs/{id}/files/{digest}"}
+    paths = make_document([route for route in ROUTES if route.label in renamed])["paths"]
 
     assert paths["/healthz"]["get"]["operationId"] == "_health_healthz_get"
     assert paths["/metrics"]["get"]["operationId"] == "_metrics_metrics_get"

@@ -1,8 +1,8 @@
 """A fake host: sysfs trees, and a PATH that has only stand-ins for the vendors' tools."""
 
+import ast
 import gzip
 import hashlib
-import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -55,12 +55,12 @@ class FakeHost:
         """For every call that starts with these words."""
         self.install(words.split()[0])
         self._answers[words] = (status, text)
-        self.write("draft", json.dumps(self._answers)).replace(self.root / "answers")  # A tool may be reading it.
+        self.write("draft", ascii(self._answers)).replace(self.root / "answers")  # A tool may be reading it.
 
     @property
     def calls(self) -> list[list[str]]:
         log = self.root / "calls"
-        return [json.loads(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
+        return [ast.literal_eval(line) for line in log.read_text().split("\n")[:-1]] if log.exists() else []
 
     @property
     def last_loaded(self) -> bytes:
@@ -83,7 +83,7 @@ class FakeHost:
         if shell == U55C_SHELL:
             self.write(f"{folder}/interface_uuids", f"{U55C_INTERFACE}\n" * 2)  # A real one lists it twice.
         self._xrt[address] = shell
-        self.write("xrt-cards", json.dumps(self._xrt))
+        self.write("xrt-cards", ascii(self._xrt))
         return DeviceConfig(name="card", driver="xrt", address=address)
 
     def add_opae(
@@ -101,14 +101,14 @@ class FakeHost:
             self.write(f"{self.port}/afu_id", "0" * 32 + "\n")
         for part in ("fme", "port"):
             self.write(f"dev/{prefix}-{part}.0")
-        self.write(f"opae-{address}", json.dumps([str(self.root / self.port / "afu_id"), INTERFACE]))
+        self.write(f"opae-{address}", ascii([str(self.root / self.port / "afu_id"), INTERFACE]))
         return DeviceConfig(name="card", driver="opae")
 
     def add_aws(self, shell: str = "0x04261818") -> DeviceConfig:
         self.install(*_AWS_TOOLS, "fpga-describe-local-image-slots")
         slot = str(len(self._slots))
         self._slots[slot] = shell
-        self.write("aws-slots", json.dumps(self._slots))
+        self.write("aws-slots", ascii(self._slots))
         self.write(f"sys/bus/pci/devices/0000:00:1{slot}.0/xdma/user/uevent", f"DEVNAME=xdma{slot}_user\n")
         return DeviceConfig(name="card", driver="aws", address=slot)
 

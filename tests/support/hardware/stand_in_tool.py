@@ -1,9 +1,11 @@
 """Stands in for each vendor's tool, by the name that it is called by. `support.hardware.cards` installs it.
 
 Files in the fake host's root steer it: `fault` says how loads go wrong, and `answers` replaces what a call prints.
+
+Tests start this program hundreds of times, and importing `json` would double the time of each start. So the files that
+it shares with the fake host hold Python literals, and only the tools that speak JSON import it.
 """
 
-import json
 import os
 import sys
 import time
@@ -19,6 +21,10 @@ def read(path, default=""):
             return file.read().decode("latin-1")
     except FileNotFoundError:
         return default
+
+
+def read_literal(path):
+    return eval(read(path, "{}"))  # `ast` is slow to import too.
 
 
 def write(path, text, mode="wb"):
@@ -48,7 +54,7 @@ def begin_load(file=None):
 
 def xrt():
     if ARGS[0] == "examine":
-        cards = json.loads(read("xrt-cards", "{}"))
+        cards = read_literal("xrt-cards")
         if not cards and "-f" in ARGS:  # As XRT 2.25 answers.
             end(1, f"ERROR: Unrecognized arguments:\n  -f\n  JSON\n  -o\n  {after('-o')}")
         if not cards:
@@ -61,6 +67,8 @@ def xrt():
             uuid = read(f"sys/bus/pci/devices/{after('-d')}/xclbinuuid").upper()
             region = {"id": "0", "xclbin_uuid": uuid, "compute_units": ""}
             report = {"devices": [{"device_status": "HANG" if read("ill") else "HEALTHY", "dynamic_regions": [region]}]}
+        import json
+
         write(after("-o"), json.dumps(report))
         end()
     loaded = f"sys/bus/pci/devices/{after('-d')}/xclbinuuid"
@@ -91,8 +99,10 @@ def fpgaconf():
         end(4, "No suitable slots found.")
     if FAULT == "unfit" or not data.startswith("XeonFPGA"):
         end(2)
+    import json
+
     image = json.loads(data[20:-1])["afu-image"]
-    afu_file, interface = json.loads(read(f"opae-{address}"))
+    afu_file, interface = read_literal(f"opae-{address}")
     if image["interface-uuid"] != interface:
         end(4, "No suitable slots found.")
     if FAULT == "busy":
@@ -103,7 +113,7 @@ def fpgaconf():
 
 
 def aws():
-    slots = json.loads(read("aws-slots"))
+    slots = read_literal("aws-slots")
 
     def device_row(slot):
         return f"AFIDEVICE    {slot}       0x1d0f      0xf000      0000:00:1{slot}.0"
@@ -202,9 +212,9 @@ TOOLS = {
     "boardctl": boardctl,
 }
 
-write("calls", json.dumps([TOOL, *ARGS]) + "\n", "ab")
+write("calls", ascii([TOOL, *ARGS]) + "\n", "ab")
 FAULT = read("fault")
-for words, (status, text) in json.loads(read("answers", "{}")).items():
+for words, (status, text) in read_literal("answers").items():
     if " ".join([TOOL, *ARGS]).startswith(words):
         end(status, text)
 if FAULT == "garbage":
