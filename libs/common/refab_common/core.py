@@ -107,8 +107,14 @@ def handles(method: Method) -> Method:
 
 def handlers_of(owner: object) -> dict[type, Callable[[Any], Any]]:
     """Returns the object's methods that are marked with `handles`, by message type."""
-    members = {name: getattr(type(owner), name) for name in dir(type(owner))}
-    return {member.handles: getattr(owner, name) for name, member in members.items() if hasattr(member, "handles")}
+    names = _handler_names(type(owner))  # type: ignore[arg-type]  # mypy does not see that a class is hashable.
+    return {kind: getattr(owner, name) for kind, name in names.items()}
+
+
+@cache
+def _handler_names(owner_class: type) -> dict[type, str]:
+    members = {name: getattr(owner_class, name) for name in dir(owner_class)}
+    return {member.handles: name for name, member in members.items() if hasattr(member, "handles")}
 
 
 class Core:

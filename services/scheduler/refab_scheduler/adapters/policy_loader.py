@@ -6,6 +6,7 @@ A *point* is an extension point: a moment at which the scheduler calls plugins, 
 
 from collections.abc import Collection, Sequence
 from difflib import get_close_matches
+from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import Any, get_args, get_type_hints
@@ -123,9 +124,14 @@ def _arrange(point: Point, classes: dict[str, type[Plugin]], wanted: Sequence[st
     return tuple(sorted(names, key=lambda name: point == "filter" and classes[name].crowding))
 
 
-def _options(name: str, plugin_class: type[Plugin], values: dict[str, Any]) -> PluginOptions:
+@cache  # Evaluating type hints is most of the cost of loading a policy.
+def _options_model(plugin_class: type[Plugin]) -> type[PluginOptions]:
     annotated = get_type_hints(plugin_class)["options"]
-    model: type[PluginOptions] = PluginOptions if annotated is Any else annotated
+    return PluginOptions if annotated is Any else annotated
+
+
+def _options(name: str, plugin_class: type[Plugin], values: dict[str, Any]) -> PluginOptions:
+    model = _options_model(plugin_class)  # type: ignore[arg-type]  # mypy does not see that a class is hashable.
     for key in values.keys() - model.model_fields.keys():
         raise BadPolicy(("plugins", name, key), f"{name} has no such option; {_advice(key, model.model_fields)}")
     try:
