@@ -55,6 +55,21 @@ def test_a_choice_stays_until_it_is_changed_and_so_do_the_operators_lines(projec
     assert not list(chosen.mounted.glob("*/server.key"))
 
 
+@pytest.mark.parametrize(
+    ("earlier", "host"),
+    [
+        ({"listen": "0.0.0.0", "host": "head"}, "head"),
+        ({"listen": "192.0.2.1", "host": "head"}, "head"),
+        ({"listen": "192.0.2.1"}, "192.0.2.2"),
+        ({"host": "localhost"}, "192.0.2.2"),
+    ],
+)
+def test_a_new_address_keeps_the_name_by_which_hosts_know_the_deployment(project, earlier, host):
+    project.deployment.choose(Choices(**earlier))
+    project.deployment.choose(Choices(listen="192.0.2.2"))
+    assert project.deployment["URL"] == f"https://{host}:8400"
+
+
 def test_a_new_name_or_authority_gets_new_certificates_for_the_same_key(project):
     folder = project.deployment.certificates
     states = [deploy(project, tls=True), deploy(project, host="head")]

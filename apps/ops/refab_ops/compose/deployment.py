@@ -137,7 +137,10 @@ class Deployment:
             ipaddress.IPv4Address(listen)
         except ValueError:
             raise BadInput(f"--listen takes an IPv4 address of this machine, or 0.0.0.0, not {listen!r}") from None
-        earlier_host = self["HOST"] if listen == self["LISTEN"] else ""
+        # Enrolled hosts know the deployment by its name, so that stays when it moves to another address of the network.
+        has_network_name = self["HOST"] != self["LISTEN"] and not is_loopback(self["HOST"])
+        keeps_host = listen == self["LISTEN"] or (has_network_name and not is_loopback(listen))
+        earlier_host = self["HOST"] if keeps_host else ""
         host = choices.host or earlier_host or (socket.gethostname() if listen == "0.0.0.0" else listen)
         if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9.-]{0,252}", host):
             raise BadInput(f"{host!r} is not a host name or an IPv4 address; give one with --host")
