@@ -105,8 +105,9 @@ upgrade: setup ## Move the running Compose deployment to this checkout's release
 backup: ## Back up the running Compose deployment to FILE
 	@test -n "$(FILE)" || { echo 'Name the file: make backup FILE=refab.backup' >&2; exit 2; }
 	@test ! -e "$(FILE)" || { echo "$(FILE) exists; name another file" >&2; exit 1; }
-	umask 077 && docker compose run --rm --no-deps -T tools backup - $(ARGS) < /dev/null > "$(FILE).part" && gzip -t < "$(FILE).part" \
+	@umask 077 && docker compose run --rm --no-deps -T tools backup - $(ARGS) < /dev/null > "$(FILE).part" && gzip -t < "$(FILE).part" \
 		&& mv "$(FILE).part" "$(FILE)" || { rm -f "$(FILE).part"; exit 1; }
+	@echo "Saved it as $(FILE). Keep a copy of .env and deploy/secrets too, which a backup does not hold."
 
 # The .env and the PostgreSQL volume of the first release lack the gateway's password and database, so this adds them.
 restore: ## Replace the Compose deployment's state with the backup in FILE

@@ -51,7 +51,9 @@ def test_an_outside_node_enrols_through_the_published_ports(site, client):
     """With the commands that the README gives, and those that they print."""
     site.shell(next(line for line in site.advice.splitlines() if "| refab login" in line))
     site.shell("refab users add grace --unix-user grace && refab tokens create grace")
-    join = site.shell("refab nodes join-token").stdout.strip()
+    printed = site.shell("refab nodes join-token")
+    assert f"copy {site.deployment.authority} to the host" in printed.stderr
+    join = printed.stdout.strip()
     options = ["--network=host", f"--volume={site.deployment.authority}:/ca.pem:ro", "--env=REFAB_TLS_CA=/ca.pem"]
     options += ["--env=REFAB_MEMORY_CGROUPS=false", "--entrypoint=sh"]
     with site.other_container("node", options, ["-c", f"{join} --node outside"]):

@@ -56,10 +56,17 @@ def join_token(
     options = " ".join(f"--join {shlex.quote(url)}" for url in client.urls)
     command = f"REFAB_JOIN_TOKEN={made.token} refab worker {options}"
     print_result(json, made.model_dump(mode="json") | {"url": client.url}, command)
-    if not json:
-        notice(f"With the Debian package, end it with `refab nodes join {shlex.quote(client.url)}` instead.")
-    if not json and "//127.0.0.1" in client.url:
-        notice("On another machine, give this one's name instead; a local cluster needs `refab up --listen-all`.")
+    if json:
+        return
+    join = f"refab nodes join {shlex.quote(client.url)}" + (" --ca FILE" if client.ca else "")
+    if client.ca:
+        notice(f"First copy {client.ca} to the host, and name that file in REFAB_TLS_CA.")
+    notice(f"On a host with the Debian package, put `{join}` in place of the `refab worker` command.")
+    if "//127.0.0.1" in client.url:
+        notice(
+            "On another machine, use this one's name in place of 127.0.0.1. The cluster must then listen on the "
+            "network, through `make deploy ARGS='--listen ADDRESS'` or `refab up --listen-all`."
+        )
 
 
 @app.command()

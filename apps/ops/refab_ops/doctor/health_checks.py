@@ -105,7 +105,7 @@ def _services(health: Health, log_advice: WhereToLook) -> Findings:
             advice = f"start a second `refab serve {name}` with the same database and data folder"
             yield warning("services", f"the {name} has no standby", advice)
         else:
-            yield ok("services", f"the {name} answers, with {'a' if vitals.has_standby else 'no'} standby")
+            yield ok("services", f"the {name} service answers, with {'a' if vitals.has_standby else 'no'} standby")
     if silent := [part.name for part in health.parts if not part.vitals and part.name.startswith("worker:")]:
         yield warning("nodes", f"no answer from {listed(silent)}, though still counted as ready", log_advice(silent[0]))
 
@@ -148,7 +148,10 @@ def _notifications(health: Health, log_advice: WhereToLook) -> Findings:
 def _cgroups(parts: Parts) -> Findings:
     if without := [name for name, vitals in parts.items() if vitals.memory_cgroups is False]:
         message = f"no memory cgroups for {listed(without)}, so jobs' peaks are lower bounds"
-        advice = "run it under deploy/systemd/refab-worker.service, or accept that with REFAB_MEMORY_CGROUPS=false"
+        advice = (
+            "run it under deploy/systemd/refab-worker.service, and not in a container with read-only cgroups, "
+            "or accept that with REFAB_MEMORY_CGROUPS=false"
+        )
         yield warning("cgroups", message, advice)
     elif count := sum(1 for vitals in parts.values() if vitals.memory_cgroups):
         yield ok("cgroups", f"jobs are measured in cgroups on {plural(count, 'node')}")

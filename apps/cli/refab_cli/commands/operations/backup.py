@@ -72,10 +72,10 @@ def restore(
     if json:
         print_json(restored)
     else:
-        start = "Start it with `refab up`" if installation.home else "Start its services"
+        start = "Start it with `refab up`" if installation.home else "Its services can now be started"
         say(f"Restored {installation} as of {format_time(restored.taken_at)}. {start}.")
         say(f"New job ids begin at {restored.next_id}.")
-        say("Unfinished jobs are held, but for those that a worker still runs: see `refab jobs --state held`.")
+        say("Unfinished jobs are held, unless a worker still runs them. `refab jobs --state held` lists them.")
         if restored.revocations.is_complete:
             say("The audit log is kept, and what was revoked, removed or lowered since the backup stays so.")
         for line in restored.revocations.kept:
