@@ -113,14 +113,14 @@ def test_a_service_that_hangs(cluster):
         assert diagnose(cluster).broken("services") == "the scheduler does not answer"
     finally:
         os.kill(pid, signal.SIGCONT)
-    awaited(cluster, "ok", "services", "the scheduler answers")
+    awaited(cluster, "ok", "services", "the scheduler service answers")
 
 
 def test_a_standby_for_only_one_service(cluster):
     with running("serve", "inventory", **bus_variables(cluster), REFAB_DATA_DIR=cluster.home / "data"):
-        found = awaited(cluster, "ok", "services", "the inventory answers, with a standby")
+        found = awaited(cluster, "ok", "services", "the inventory service answers, with a standby")
         assert "the scheduler has no standby" in found.warning("services")
-    awaited(cluster, "ok", "services", "the inventory answers, with no standby")
+    awaited(cluster, "ok", "services", "the inventory service answers, with no standby")
 
 
 def test_an_old_worker_with_a_wrong_clock_that_is_then_lost(cluster, tmp_path):
