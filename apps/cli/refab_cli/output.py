@@ -15,6 +15,7 @@ from refab_common.units import format_size, plural
 
 if TYPE_CHECKING:
     from refab_common.contracts.jobs import Attempt, JobSpec, Resources
+    from refab_common.contracts.requests.inventory import NodeView, Use
 
 Value = TypeVar("Value")
 
@@ -127,6 +128,13 @@ def print_fields(fields: Mapping[str, object], indent: str = "") -> None:
 
 def format_counts(counts: Mapping[Any, int]) -> str:
     return ", ".join(f"{count} {state}" for state, count in counts.items() if count) or "none"
+
+
+def format_node_use(node: "NodeView", use: "Use", format: Callable[[Any], str] = "{:g}".format) -> str:
+    """Formats the used and the total amount of one of a node's resources, as in `1.5/4`."""
+    # An unreachable node keeps its allocations until it returns, although their jobs may long have run elsewhere.
+    used = "?" if node.state == "unreachable" else format(use.used)
+    return f"{used}/{format(use.total)}"
 
 
 def format_bar(counts: Mapping[Any, int], width: int = 30) -> str:

@@ -16,9 +16,9 @@ from rich.table import Table
 from rich.text import Text
 
 from refab import Client
-from refab_cli.output import escaped, format_counts, format_peak, shortened
+from refab_cli.output import escaped, format_counts, format_node_use, format_peak, shortened
 from refab_common.contracts.jobs import Job
-from refab_common.contracts.requests.inventory import Use
+from refab_common.contracts.requests.inventory import NodeView, Use
 from refab_common.errors import Unreachable
 from refab_common.units import format_duration, format_size, plural
 
@@ -68,10 +68,7 @@ def _screen(client: Client, rows: int) -> RenderableType:
         "Workers": format_counts(cluster.workers),
         "In use": ", ".join([*in_use, _share(cluster.memory_bytes, format_size)]),
     }
-    nodes = [
-        (node.name, node.state, _share(node.cpus), _share(node.memory_bytes, format_size), _share(node.gpus))
-        for node in sorted(cluster.nodes, key=lambda node: -node.cpus.used)[:rows]
-    ]
+    nodes = [_node_row(node) for node in sorted(cluster.nodes, key=lambda node: -node.cpus.used)[:rows]]
     blocked = [
         (queue.job, _name(queue.name), queue.jobs, format_duration(max(0, now - queue.since)), queue.reason.message)
         for queue in cluster.blocked[:rows]
@@ -82,6 +79,13 @@ def _screen(client: Client, rows: int) -> RenderableType:
         *_table(["BLOCKED", "NAME", "JOBS", "WAITED", "WHY"], blocked),
         *_table(["RUNNING", "NAME", "TIME", "PEAK", "DETAIL"], [_job_row(job, now) for job in running]),
     )
+
+
+def _node_row(node: NodeView) -> tuple[object, ...]:
+    def cell(use: Use, format: Callable[[Any], str] = str) -> str:
+        return format_node_use(node, use, format) if use.total else "-"
+
+    return node.name, node.state, cell(node.cpus), cell(node.memory_bytes, format_size), cell(node.gpus)
 
 
 def _job_row(job: Job, now: float) -> tuple[object, ...]:

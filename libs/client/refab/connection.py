@@ -5,16 +5,17 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Generic, Self, SupportsIndex, TypeVar
 from urllib.parse import quote, urlencode
 
 from refab.home import Address, is_supervised, local_address, refab_home, saved_login
 from refab.job_token import explain_missing_job_token, find_job_gateway, has_own_cluster, job_token
 from refab.transport import Authority, BaseTransport, Body, Retries, Transport
-from refab_common.errors import RefabError, Unreachable
+from refab_common.errors import BadInput, RefabError, Unreachable
 from refab_common.escaped_bytes import escape_bytes
 from refab_common.job_options.value_types import HasId, JobOrId
 from refab_common.names import TOKEN_PREFIX
@@ -205,6 +206,15 @@ def checked_id(id: JobOrId) -> str:
     from refab_common.contracts.jobs import job_id, parse_job_id
 
     return job_id(*parse_job_id(id.id if isinstance(id, HasId) else str(id)))
+
+
+def checked_limit(limit: int | None) -> int | None:
+    """Returns a limit on the length of a list as `islice` takes it, or raises BadInput if it is not one."""
+    if limit is None:
+        return None
+    if not isinstance(limit, SupportsIndex) or limit < 0:
+        raise BadInput(f"{limit!r} is not a limit; give a whole number that is 0 or more, or None for all entries")
+    return min(limit, sys.maxsize)
 
 
 def new_key() -> str:

@@ -5,6 +5,7 @@ import os
 import socket
 import time
 from datetime import timedelta
+from unittest.mock import Mock
 
 import pytest
 
@@ -47,3 +48,41 @@ def test_bad_arguments_are_bad_input_before_anything_is_sent():
             client.submit_workflow("flow.yaml", variables={"sizes": [1, 2]})
         with pytest.raises(BadInput, match="data"):
             client.write_terminal("42", b"x" * 70_000, 0)
+
+
+@pytest.fixture
+def offline_client(monkeypatch):
+    """A client that fails the test if it sends a request."""
+    send = Mock(side_effect=AssertionError("a request was sent"))
+    monkeypatch.setattr(Client, "_new_transport", lambda *_: Mock(call=send, lines=send))
+    return Client("http://gateway.invalid", "token")
+
+
+@pytest.mark.parametrize("id", ["", []])
+def test_an_empty_id_does_not_list_all_jobs_or_events(offline_client, id):
+    with pytest.raises(BadInput, match="is not a job id"):
+        offline_client.jobs(id)
+    with pytest.raises(BadInput, match="is not a job id"):
+        list(offline_client.events(job=id))
+
+
+@pytest.mark.parametrize("filters", [{}, {"user": "ann"}])
+@pytest.mark.parametrize("method", ["cancel", "hold", "release", "requeue", "signal", "update"])
+def test_an_empty_id_does_not_change_all_jobs(offline_client, method, filters):
+    options = {"signal": {"signal": "USR1"}, "update": {"time": "1h"}}.get(method, {})
+    with pytest.raises(BadInput, match="is not a job id"):
+        getattr(offline_client, method)("", **options, **filters)
+
+
+@pytest.mark.parametrize("limit", [-1, 1.5, "10"])
+@pytest.mark.parametrize("method", [Client.queue, Client.audit])
+def test_a_limit_that_is_negative_or_not_whole_is_bad_input(offline_client, method, limit):
+    with pytest.raises(BadInput, match="is not a limit"):
+        method(offline_client, limit=limit)
+
+
+@pytest.mark.parametrize(("limit", "length"), [(0, 0), (2, 2), (10**30, 3), (None, 3)])
+@pytest.mark.parametrize("method", [Client.queue, Client.audit])
+def test_a_limit_may_be_zero_or_of_any_size(offline_client, monkeypatch, method, limit, length):
+    monkeypatch.setattr(Client, "_pages", lambda *_, **__: [Mock(entries="abc")])
+    assert len(method(offline_client, limit=limit)) == length

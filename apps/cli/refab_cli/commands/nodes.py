@@ -1,7 +1,7 @@
 """The `refab nodes` commands, which list nodes, enrol them, and take them out of service."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +11,7 @@ import typer
 import refab
 from refab_cli.changes import change_each, finish_changes
 from refab_cli.groups import list_by_default
-from refab_cli.output import notice, print_report, print_result, print_table, say
+from refab_cli.output import format_node_use, notice, print_report, print_result, print_table, say
 from refab_cli.parameters import JsonFlag, argument, flag, option
 from refab_common.errors import BadInput, Refused
 from refab_common.units import format_duration, format_size, parse_duration
@@ -19,7 +19,7 @@ from refab_common.units import format_duration, format_size, parse_duration
 if TYPE_CHECKING:
     from refab_common.contracts.api.hosts import WorkerCredential
     from refab_common.contracts.matching import Taint
-    from refab_common.contracts.requests.inventory import NodeView, Use
+    from refab_common.contracts.requests.inventory import NodeView
 
 Node = Annotated[str, argument("NODE")]
 Nodes = Annotated[list[str], argument("NODE")]
@@ -199,16 +199,12 @@ def _print_nodes(nodes: "Sequence[NodeView]") -> None:
 
 
 def _row(node: "NodeView") -> dict[str, object]:
-    def share(use: "Use", format: Callable[[float], str] = "{:g}".format) -> str:
-        # An unreachable node keeps its allocations until it returns, although their jobs may long have run elsewhere.
-        return f"{'?' if node.state == 'unreachable' else format(use.used)}/{format(use.total)}"
-
     return {
         "NODE": node.name,
         "STATE": node.state,
-        "CPUS": share(node.cpus),
-        "MEMORY": share(node.memory_bytes, lambda size: format_size(int(size))),
-        "GPUS": node.gpus.total and share(node.gpus),
+        "CPUS": format_node_use(node, node.cpus),
+        "MEMORY": format_node_use(node, node.memory_bytes, lambda size: format_size(int(size))),
+        "GPUS": node.gpus.total and format_node_use(node, node.gpus),
         "GPU MODELS": ", ".join(node.gpu_models),
         "USED OUTSIDE": ", ".join(f"{share:.0%} of {name}" for name, share in node.gpus_used_outside.items()),
         "DEVICES": node.devices,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from refab.connection import Connection, path_segment, with_query
+from refab.connection import Connection, checked_limit, path_segment, with_query
 from refab.operations.jobs import Moment, seconds_since_1970
 from refab_common.contracts.api.accounts import (
     TOKEN_PREFIX,
@@ -83,6 +83,7 @@ class AccountCalls(Connection):
 
         `action` is one such as `token.revoke`, or a kind such as `token`. Only an operator may ask.
         """
+        limit = checked_limit(limit)
         filters = {"user": user, "action": action, "target": target, "outcome": outcome}
         period = {"since": seconds_since_1970(since), "until": seconds_since_1970(until)}
         pages = self._pages(AuditPage, "/audit", **filters, **period, limit=min(limit or 1000, 1000))

@@ -3,7 +3,7 @@
 from itertools import islice
 
 from refab.calls.attempts import AttemptCalls
-from refab.connection import with_query
+from refab.connection import checked_limit, with_query
 from refab.operations.jobs import LATEST_ATTEMPTS
 from refab_common.contracts.api.watching import EventTypes, Overview
 from refab_common.contracts.health import Health
@@ -32,6 +32,7 @@ class WatchingCalls(AttemptCalls):
 
         The jobs of an array that are in the same situation are one entry.
         """
+        limit = checked_limit(limit)
         pages = self._pages(QueuePage, "/queue", user=user, namespace=namespace, name=name)
         return list(islice((entry for page in pages for entry in page.entries), limit))
 
