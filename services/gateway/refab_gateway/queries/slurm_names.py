@@ -1,4 +1,8 @@
-"""Turns the partitions, account and QOS that a batch script names into its job's selectors and namespace."""
+"""Turns the partitions, account and QOS that a batch script names into its job's selectors and namespace.
+
+A *QOS* is Slurm's quality of service, which a script asks for with `--qos`. Here, `site` is the operator's list of the
+names that this cluster accepts, and has nothing to do with the site of a pool.
+"""
 
 from typing import NamedTuple
 

@@ -54,6 +54,7 @@ class JournalUpdate:
     results: dict[int, bytes | None] = field(default_factory=dict)
     """The results of the Python calls in `exited`, by ticket. None stands for one that is in a file of its own."""
     job_with_result: str = ""
+    """The id of one of those calls. The worker names this job when it sends the results to the file store."""
     samples: list[JobUsageSampled] = field(default_factory=list)
     ended: bool = False
     has_output: bool = False

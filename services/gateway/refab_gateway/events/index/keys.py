@@ -3,6 +3,14 @@
 A key is a kind and a name, such as `job 42` or `region n1/fpga0/0`. The index only narrows the search, and the filters
 decide, so an event may have more keys than it needs. If you change the keys, change the `FILE_NAME` of the index too,
 so that gateways build their index again.
+
+These kinds of key do not explain themselves:
+
+- `members 42` finds the events about the jobs of array 42, or about the nodes of workflow 42.
+- `cause ID` finds some of the events that the event with that id has caused, such as the load of a region.
+- `requested SHAPE` finds the requests for allocations of that shape.
+- `reason SHAPE` finds the events that say why the jobs of that shape wait.
+- `restart SERVICE` finds the starts of a service after a time without a leader.
 """
 
 from collections import Counter
@@ -50,6 +58,7 @@ def keys_of_event(event: dict[str, Any]) -> Iterator[str]:
     kind, data = event["type"], event["data"]
     if data.get("job"):
         yield from _keys_of_job(data["job"])
+    # An event about assigned jobs lists their attempts as `runs`, either directly or in each of its `batches`.
     for batch in data.get("batches", (data,)):
         for run in batch.get("runs", ()):
             yield from _keys_of_job(run["job"])

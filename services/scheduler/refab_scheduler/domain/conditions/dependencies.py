@@ -59,7 +59,11 @@ class Dependencies:
             self._watch(submission)
 
     def check(self, spec: JobSpec, ended: Mapping[str, State], unsuccessful: Mapping[str, str]) -> None:
-        """The core forgets jobs that have ended, so the request must say in `ended` how each such target did."""
+        """The core forgets jobs that have ended, so the request must say in `ended` how each such target did.
+
+        `unsuccessful` is for conditions such as `each:42`, by which each job waits for the job with the same index in
+        array 42. It gives the ranges of the indexes that have failed or were cancelled, by the id of each such array.
+        """
         for target in map(_target, spec.after):
             if not (self._is_unfinished(target) or target in ended):
                 raise Refused(f"job {target}, which it is to wait for, has just ended; submit it again")
