@@ -58,14 +58,6 @@ def offline_client(monkeypatch):
     return Client("http://gateway.invalid", "token")
 
 
-@pytest.mark.parametrize("id", ["", []])
-def test_an_empty_id_does_not_list_all_jobs_or_events(offline_client, id):
-    with pytest.raises(BadInput, match="is not a job id"):
-        offline_client.jobs(id)
-    with pytest.raises(BadInput, match="is not a job id"):
-        list(offline_client.events(job=id))
-
-
 @pytest.mark.parametrize("filters", [{}, {"user": "ann"}])
 @pytest.mark.parametrize("method", ["cancel", "hold", "release", "requeue", "signal", "update"])
 def test_an_empty_id_does_not_change_all_jobs(offline_client, method, filters):

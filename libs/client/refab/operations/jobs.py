@@ -61,7 +61,7 @@ def list_jobs(
     all_attempts: bool,
 ) -> Operation[JobList]:
     filters = {
-        "job": None if id is None else checked_id(id),
+        "job": id and checked_id(id),
         "state": state if state is None or isinstance(state, str) else ",".join(state),
         "user": user,
         "namespace": namespace,

@@ -81,7 +81,7 @@ class EventReader(StreamReader[dict[str, Any]]):
     ) -> None:
         super().__init__(follow, only_until_first_line=not follow)
         self._query = {
-            "job": None if job is None else checked_id(job),
+            "job": job and checked_id(job),
             "type": [types] if isinstance(types, str) else list(types),
             "node": node,
             "device": device,
