@@ -21,7 +21,7 @@ _NUMBERS = f"WITH RECURSIVE numbers(n) AS (SELECT 3 UNION ALL SELECT n + 1 FROM 
 _COPIES = f"""
 {_NUMBERS} INSERT INTO submissions
     SELECT n, owner, namespace, 'job-' || n, submitted_at, ended_at, succeeded, failed, cancelled,
-        json_set(body, '$.id', n, '$.spec.name', 'job-' || n)
+        json_set(body, '$.id', n, '$.spec.name', 'job-' || n), first_slurm_id
     FROM numbers, submissions WHERE id = 2;
 {_NUMBERS} INSERT INTO jobs SELECT n, 0, state, body FROM numbers, jobs WHERE submission = 2;
 {_NUMBERS} INSERT INTO jobs SELECT 1, n - 1, state, body FROM numbers, jobs WHERE submission = 1 AND position = 0;

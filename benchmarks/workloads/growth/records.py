@@ -23,7 +23,7 @@ _NUMBERS = "WITH RECURSIVE numbers(n) AS (SELECT 2 UNION ALL SELECT n + 1 FROM n
 _COPIES = (
     f"""{_NUMBERS} INSERT INTO submissions
         SELECT n, owner, namespace, name, submitted_at, ended_at, succeeded, failed, cancelled,
-            json_set(body, '$.id', n)
+            json_set(body, '$.id', n), first_slurm_id
         FROM numbers, submissions WHERE id = 1""",
     f"{_NUMBERS} INSERT INTO jobs SELECT n, 0, state, body FROM numbers, jobs WHERE submission = 1",
     """UPDATE records SET body = json_set(body, '$.submission', :count, '$.succeeded', :count)

@@ -1,9 +1,11 @@
-"""The benchmarks' stand-ins must keep up with the workers' protocol."""
+"""The benchmarks' stand-ins must keep up with the workers' protocol, and their SQL with the scheduler's tables."""
 
 from pathlib import Path
 
 import pytest
+from sqlalchemy import create_engine
 
+from refab_scheduler.adapters import archive
 from support.waiting import wait_until
 
 pytestmark = pytest.mark.heavy
@@ -36,3 +38,14 @@ def test_placement_ends_with_a_grant_for_every_job():
         place(cluster, shapes=[(1, 1), (2, 4)], jobs_per_shape=30)
 
         assert sum(node.cpus.used for node in cluster.client.nodes()) == 90
+
+
+def test_the_rows_that_the_benchmarks_copy_fit_the_schedulers_tables():
+    from benchmarks.workloads import browsing
+    from benchmarks.workloads.growth import records
+
+    with create_engine("sqlite://").connect() as connection:
+        archive.metadata.create_all(connection)
+        connection.exec_driver_sql("CREATE TABLE IF NOT EXISTS records (kind, body)")
+        for statement in (*browsing._COPIES.split(";")[:-1], *records._COPIES):
+            assert connection.exec_driver_sql(f"EXPLAIN {statement}", {"count": 2}).all()
