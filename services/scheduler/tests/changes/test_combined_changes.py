@@ -109,6 +109,14 @@ def test_a_cancelled_job_keeps_the_name_of_its_canceller_when_someone_else_chang
     assert messages == ["cancelled by ann", "held by user", "cancelled by user"]
 
 
+def test_a_cancelled_job_keeps_its_reason_when_a_failed_dependency_cancels_the_rest_of_its_array(cluster):
+    parent = cluster.submit()
+    array = cluster.submit(array="1-2", after=[f"ok:{parent}"])
+    ask(cluster, "cancel", f"{array}.1")
+    cluster.finish(parent, exit_code=1)
+    assert [cluster.job(f"{array}.{index}").reason.code for index in (1, 2)] == ["cancelled", "dependency-failed"]
+
+
 def test_a_job_is_moved_into_a_reservation_and_out_of_it(cluster):
     cluster.add_reservation("class", cluster.now + 100, 1000, nodes=["n2"])
     moved_in = cluster.submit(begin=cluster.now + 50, time_limit=500)

@@ -110,7 +110,7 @@ class Dependencies:
             if not (waiter.spec.after_any and waiter.awaited):
                 ending = "was cancelled" if state == "cancelled" else state
                 message = f"it was to run if job {target} should {_WANTED[wanted]}, and that job {ending}"
-                waiter.broken = Reason(code="dependency-failed", message=message)
+                waiter.set_cancel_reason(waiter.changed_by, Reason(code="dependency-failed", message=message))
                 self._store.cancel(waiter, waiter.indexes)
 
     def _meet(self, waiter: Submission, condition: str) -> None:
