@@ -7,6 +7,7 @@ import pytest
 from refab import BadInput, Refused, Workflow
 from refab_common.bus.wire import MAX_EVENT_BYTES
 from refab_common.contracts.events import JobSubmitted
+from refab_common.contracts.requests.scheduler import ReserveId
 from refab_common.contracts.workflows import AddNodes, GetGraph, ListMembers, NodeJobChanged, Source, StartWorkflow
 from refab_common.submission.graphs import in_parts
 from refab_simulator.cluster import MemoryCluster
@@ -300,6 +301,20 @@ def test_the_service_refuses_a_draft_that_is_incomplete(harness):
         harness.cluster.ask(StartWorkflow(id="1", draft="d", nodes=4, name="w", owner="user"))
     harness.cluster.advance(3601)
     assert not harness.cluster.parts["workflow"].stored
+
+
+@pytest.mark.parametrize("work", ["job", "file"])
+def test_the_service_refuses_a_node_within_one_that_is_not_a_group(harness, work):
+    flow = Workflow()
+    flow.add("outer", "job") if work == "job" else flow.add("outer", file="outer.dag")
+    flow.add("inner", "job")
+    outer, inner = flow.describe().nodes
+    (links,) = in_parts([outer, inner.model_copy(update={"within": "outer"})])
+    harness.cluster.ask(AddNodes(draft="d", part="0", links=links))
+    id = harness.cluster.ask(ReserveId(owner="user")).id
+
+    with pytest.raises(BadInput, match=f"the node inner is within outer, which has a {work}"):
+        harness.cluster.ask(StartWorkflow(id=id, draft="d", nodes=2, name="w", owner="user"))
 
 
 def test_a_finished_workflow_expires_whole(harness):

@@ -77,6 +77,7 @@ class PlanStore:
             raise BadInput(f"workflows nest too deeply here, past the limit of {DEEPEST}; does one of them run itself?")
         check_count("edges", sum(len(link.parents) for link in links), MOST_EDGES, "split the workflow")
         check_graph(links)
+        _check_groups(links)
         return links
 
     def load(self, graph: WorkflowGraph, container: Vertex, links: list[Link] | None = None) -> None:
@@ -138,3 +139,14 @@ class PlanStore:
     def _drop_plan(self, graph: WorkflowGraph, container: Vertex) -> None:
         if plan := self._plans.drop(graph.key(container)):
             self.discard(plan.draft)
+
+
+def _check_groups(links: list[Link]) -> None:
+    """A node with a job or a file does not start other nodes, so the workflow would succeed without those within it."""
+    kinds = {link.name: link.kind for link in links}
+    for link in links:
+        if link.within and (kind := kinds[link.within]) != "noop":
+            raise BadInput(
+                f"the node {link.name} is within {link.within}, which has a {kind} and so cannot be a group; "
+                f"give the {kind} a node of its own"
+            )
