@@ -280,6 +280,12 @@ def start(nats_server, tmp_path):
         yield start
 
 
+def check_imported_by_a_running_gateway(url, folder):
+    """A gateway gives the bus's account a later date when it starts, so that is the one thing that has changed."""
+    wait_until(lambda: prepared(url, folder, contents)["state"] > IMPORTED["state"], "the account's new date")
+    assert prepared(url, folder, contents) | {"state": IMPORTED["state"]} == IMPORTED
+
+
 def test_two_gateways_with_separate_folders_agree_as_soon_as_a_change_is_answered(
     start, nats_server, postgres_server, tmp_path
 ):
@@ -290,7 +296,7 @@ def test_two_gateways_with_separate_folders_agree_as_soon_as_a_change_is_answere
     for gateway in (a, b):
         wait_until(lambda gateway=gateway: gateway.status(SECRETS["ada"]) == 200, "the import")
         assert [gateway.status(secret) for secret in SECRETS.values()] == [200, 200, 401]
-    assert prepared(url, tmp_path / "a/gateway", contents) == IMPORTED
+    check_imported_by_a_running_gateway(url, tmp_path / "a/gateway")
 
     a.client.add_user("bea", role="operator")
     bea = b.client.create_token("bea").token
@@ -329,7 +335,7 @@ def test_two_gateways_that_start_together_in_one_folder_import_it_once(start, tm
     write_old_files(tmp_path / "a/gateway")
     for gateway in (start("a"), start("a")):
         wait_until(lambda gateway=gateway: gateway.status(SECRETS["ada"]) == 200, "the import", 120)
-    assert prepared(None, tmp_path / "a/gateway", contents) == IMPORTED
+    check_imported_by_a_running_gateway(None, tmp_path / "a/gateway")
 
 
 def test_tokens_and_revocations_hold_while_the_database_is_away(start, nats_server, postgres_server, tmp_path):
