@@ -43,7 +43,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "string": lambda value: _text(value),
     "floor": math.floor,
     "ceiling": math.ceil,
-    "round": round,
+    "round": lambda value: round(value),  # With a huge second argument, Python's own would take for ever.
     "pow": lambda base, power: type(base + power)(math.pow(base, power)),
     "strcat": lambda *parts: "".join(map(_text, parts)),
     "max": lambda values: max((value for value in values if value is not None), default=None),
