@@ -96,8 +96,8 @@ class BaseTransport:
         if isinstance(error, SSLCertVerificationError):
             return RefabError(
                 f"{self._url} is not trusted ({error.verify_message}); use a name that its certificate has, "
-                "and give its authority's certificate in REFAB_TLS_CA, or with --ca to `refab login` or "
-                "`refab nodes join`"
+                "and give its authority's certificate in REFAB_TLS_CA, or to `refab login URL --ca FILE` or "
+                "`refab nodes join URL --ca FILE`"
             )
         if isinstance(error, SSLError) and error.reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
             return RefabError(f"{self._url} does not speak TLS; check the URL's scheme and port")
