@@ -1,5 +1,6 @@
 """Runs the real `refab` command and client against the in-memory cluster, for the requests that advice leads to."""
 
+import json
 import os
 import shlex
 from unittest.mock import patch
@@ -32,6 +33,10 @@ class MemoryClient(refab.Client):
 
     def namespaces(self):
         return list(self._cluster.parts["scheduler"].core.namespaces.views())
+
+    def _perform(self, operation):
+        request = next(operation)
+        return self._call(None, request.path, json.loads(request.body))
 
     def _call(self, reply, path, body=None, retry_timeout=0):
         match path.partition("?")[0].split("/")[1:]:
