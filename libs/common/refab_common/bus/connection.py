@@ -20,6 +20,8 @@ from refab_common.settings import RuntimeSettings
 from refab_common.subjects import REPLIES
 
 BUS_ERRORS = (nats.errors.Error, ConnectionError, TimeoutError)
+CLOSE_ERRORS = (*BUS_ERRORS, OSError, RuntimeError)
+"""A client that is closed while the bus is away writes its unsent data, for which uvloop raises a RuntimeError."""
 RELOAD_SECONDS = 1.0
 """How long a server may take to reload its certificate."""
 

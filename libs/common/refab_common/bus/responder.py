@@ -18,7 +18,7 @@ from faststream.nats import NatsBroker, NatsCredentials, NatsMessage, NatsSecuri
 from nats.aio.client import Client
 from pydantic import ValidationError
 
-from refab_common.bus.connection import BUS_ERRORS, connect, options_for, report_error
+from refab_common.bus.connection import BUS_ERRORS, CLOSE_ERRORS, connect, options_for, report_error
 from refab_common.bus.rpc import request_subject
 from refab_common.bus.wire import MAX_EVENT_BYTES
 from refab_common.compat import cancellably, reconnect_after_any_error
@@ -98,10 +98,10 @@ async def answering(
         yield client
     finally:
         try:
-            with suppress(*BUS_ERRORS, OSError):
+            with suppress(*CLOSE_ERRORS):
                 await app.stop()
         finally:  # A slow stop may be cancelled, and the connection would then reconnect for ever.
-            with suppress(*BUS_ERRORS, OSError):
+            with suppress(*CLOSE_ERRORS):
                 await client.close()
 
 

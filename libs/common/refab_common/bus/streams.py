@@ -15,7 +15,7 @@ from nats.aio.client import Client
 from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
 
-from refab_common.bus.connection import BUS_ERRORS, connect
+from refab_common.bus.connection import BUS_ERRORS, CLOSE_ERRORS, connect
 from refab_common.bus.credentials import Credential
 from refab_common.bus.relay import RelayClient
 from refab_common.compat import StrictTaskGroup, cancellably
@@ -138,7 +138,7 @@ async def open_session(
             yield session
             watcher.cancel()
     finally:
-        with suppress(*BUS_ERRORS, OSError):
+        with suppress(*CLOSE_ERRORS):
             await asyncio.wait_for(client.close(), 1)
 
 
