@@ -22,7 +22,7 @@ from nats.js import JetStreamContext
 from nats.js.api import ConsumerConfig
 from nats.js.errors import NotFoundError
 
-from refab_common.bus.connection import options_for
+from refab_common.bus.connection import CLOSE_ERRORS, options_for
 from refab_common.bus.streams import CONTROL_STREAM, OUTPUT_STREAM, REPLAYED
 from refab_common.bus.wire import Span, type_in
 from refab_common.errors import Refused
@@ -86,7 +86,8 @@ async def consume(
         await on_start()
         raise await failures.get()
     finally:
-        await client.close()
+        with suppress(*CLOSE_ERRORS):
+            await client.close()
 
 
 def _make_broker(settings: RuntimeSettings, on_close: Callable[[], Awaitable[None]]) -> NatsBroker:
